@@ -1,0 +1,125 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "tightkv/errors.h"
+#include "tightkv/export.h"
+#include "tightkv/options.h"
+#include "tightkv/tensor.h"
+
+namespace tightkv {
+
+namespace detail {
+struct CacheState;
+struct SequenceState;
+struct Access;
+}  // namespace detail
+
+struct AttendOptions {
+  std::optional<float> scale{};          ///< By default 1 / sqrt(head_dim).
+  std::optional<float> softcap{};        ///< A scaled logit z becomes softcap * tanh(z / softcap).
+  std::span<const float> sink_logits{};  ///< [query heads]: logits that have no value.
+  std::span<float> lse{};                ///< [tokens][query heads]: receives the log-sum-exp.
+};
+
+/// What one head holds, oldest first.
+struct Tokens {
+  std::vector<std::int64_t> positions;
+  std::vector<float> keys;    ///< [tokens][head_dim]
+  std::vector<float> values;  ///< [tokens][value_dim]
+};
+
+/// [layer][head][token held, oldest first]. Higher scores stay. Layers with a window are ignored.
+using Scores = std::vector<std::vector<std::vector<float>>>;
+
+struct Stats {
+  std::size_t bytes = 0;           ///< Held for live sequences; a shared page counts once.
+  std::size_t reserved_bytes = 0;  ///< Address space that the pool has taken to hold them.
+  std::size_t sequences = 0;
+};
+
+/// One stream of tokens. It may outlive its Cache. Different sequences may be used from different
+/// threads at once; calls on the same one take turns.
+class TIGHTKV_API Sequence {
+ public:
+  Sequence(Sequence&&) noexcept;
+  Sequence& operator=(Sequence&&) noexcept;
+  ~Sequence();
+
+  /// Stores `k` and `v`, and attends causally. Query head j reads KV head j / (heads / kv_heads).
+  void attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
+              const MutableTensor& out, const AttendOptions& options = {});
+
+  /// Attends with queries that belong to the last tokens appended, and changes nothing.
+  void attend(int layer, const Tensor& q, const MutableTensor& out,
+              const AttendOptions& options = {}) const;
+
+  void append(int layer, const Tensor& k, const Tensor& v);
+
+  /// Tokens seen, kept or not: the next position.
+  [[nodiscard]] std::int64_t length(int layer = 0) const;
+
+  /// The tokens that the newest one can see.
+  [[nodiscard]] Tokens read(int layer, int head) const;
+
+  /// An independent sequence that shares this one's pages.
+  [[nodiscard]] Sequence fork() const;
+
+  /// Cuts every longer layer to `length`. Going back by 64 tokens or fewer always works.
+  void truncate(std::int64_t length);
+
+  /// Truncates to `tokens` below the longest layer.
+  void rollback(std::int64_t tokens);
+
+  /// Keeps only these positions in one head, and frees the rest.
+  void retain(int layer, int head, std::span<const std::int64_t> positions);
+
+  /// Keeps a fraction of the tokens held, by the policy's scores or by the caller's.
+  void evict(double keep, std::optional<Share> share = {});
+  void evict(double keep, const Scores& scores, std::optional<Share> share = {});
+
+  /// Sets the positions, present or future, that neither `evict` nor a budget drops.
+  void protect(std::span<const std::int64_t> positions);
+
+  /// The policy's score for each token that one head holds, oldest first.
+  [[nodiscard]] std::vector<float> scores(int layer, int head) const;
+
+  /// Frees the pages now. Any later call but `close` throws.
+  void close() noexcept;
+
+ private:
+  friend struct detail::Access;
+  explicit Sequence(std::unique_ptr<detail::SequenceState> state);
+
+  std::unique_ptr<detail::SequenceState> state_;
+};
+
+/// A pool of pages, and the settings that its sequences share. A copy refers to the same cache.
+class TIGHTKV_API Cache {
+ public:
+  explicit Cache(const CacheOptions& options);
+
+  [[nodiscard]] Sequence sequence() const;
+
+  /// `Sequence::attend` for several sequences, whose tokens are concatenated, `lengths[i]` each.
+  void attend(int layer, std::span<Sequence* const> sequences, const Tensor& q, const Tensor& k,
+              const Tensor& v, std::span<const std::int64_t> lengths, const MutableTensor& out,
+              const AttendOptions& options = {}) const;
+
+  [[nodiscard]] Stats stats() const;
+
+  /// The options given, with every layer's defaults filled in.
+  [[nodiscard]] const CacheOptions& options() const;
+
+ private:
+  friend struct detail::Access;
+
+  std::shared_ptr<detail::CacheState> state_;
+};
+
+}  // namespace tightkv

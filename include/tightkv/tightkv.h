@@ -1,0 +1,8 @@
+// The whole C++ interface.
+#pragma once
+
+#include "tightkv/cache.h"
+#include "tightkv/errors.h"
+#include "tightkv/isa.h"
+#include "tightkv/options.h"
+#include "tightkv/tensor.h"

@@ -1,0 +1,77 @@
+#include "common/executor.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <limits>
+#include <mutex>
+#include <thread>
+
+#include "common/system.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace tightkv::detail {
+namespace {
+
+/// A queue of tasks that any number of workers drain together.
+struct Job {
+  std::size_t count;
+  void (*call)(const void*, std::size_t);
+  const void* closure;
+  std::atomic<std::size_t> next{0};
+  std::mutex failure_mutex{};
+  std::size_t failed_task = std::numeric_limits<std::size_t>::max();
+  std::exception_ptr failure{};
+
+  void drain() noexcept {
+    for (std::size_t task = next++; task < count; task = next++) {
+      try {
+        call(closure, task);
+      } catch (...) {
+        next = count;
+        const std::lock_guard lock(failure_mutex);
+        if (task < failed_task) {
+          failed_task = task;
+          failure = std::current_exception();
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+int Executor::threads() const {
+  if (parallel_for_.run != nullptr) {
+    static const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+    return threads_.value_or(cores);
+  }
+#ifdef _OPENMP
+  if (!system::forked()) return threads_.value_or(omp_get_max_threads());
+#endif
+  return 1;
+}
+
+void Executor::dispatch(std::size_t count, Call call, const void* closure) const {
+  Job job{count, call, closure};
+  const int team = threads();
+  if (count <= 1 || team == 1) {
+    job.drain();
+  } else if (parallel_for_.run != nullptr) {
+    parallel_for_.run(
+        parallel_for_.context, std::min<std::size_t>(count, team),
+        [](void* shared, std::size_t /*worker*/) { static_cast<Job*>(shared)->drain(); }, &job);
+  } else {
+    // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
+#ifdef _OPENMP
+#pragma omp parallel num_threads(team)
+#endif
+    job.drain();
+  }
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace tightkv::detail

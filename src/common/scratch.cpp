@@ -1,0 +1,71 @@
+#include "common/scratch.h"
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "common/arithmetic.h"
+
+namespace tightkv::detail {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+constexpr std::size_t kChunkBytes = std::size_t{512} << 10;
+constexpr std::size_t kKeptBytes = std::size_t{8} << 20;  // An idle thread holds no more.
+
+struct FreeAligned {
+  void operator()(std::byte* memory) const {
+    ::operator delete (memory, std::align_val_t{kAlignment});
+  }
+};
+
+struct Chunk {
+  std::unique_ptr<std::byte, FreeAligned> memory;
+  std::size_t bytes = 0;
+};
+
+}  // namespace
+
+struct Scratch::Stack {
+  std::vector<Chunk> chunks;
+  std::size_t total_bytes = 0;
+  std::size_t chunk = 0;
+  std::size_t used = 0;
+};
+
+Scratch::Scratch() {
+  thread_local Stack stack;
+  stack_ = &stack;
+  chunk_ = stack.chunk;
+  used_ = stack.used;
+}
+
+Scratch::~Scratch() {
+  stack_->chunk = chunk_;
+  stack_->used = used_;
+  if (chunk_ == 0 && used_ == 0 && stack_->total_bytes > kKeptBytes) *stack_ = {};
+}
+
+void* Scratch::take_bytes(std::size_t bytes) {
+  bytes = round_up(bytes, kAlignment);
+  Stack& stack = *stack_;
+  while (stack.chunk < stack.chunks.size() &&
+         stack.used + bytes > stack.chunks[stack.chunk].bytes) {
+    ++stack.chunk;
+    stack.used = 0;
+  }
+  if (stack.chunk == stack.chunks.size()) {
+    // The slack lets an array that grows with the context do so for a while in the same chunk.
+    Chunk chunk{nullptr, std::max(kChunkBytes, bytes + bytes / 2)};
+    chunk.memory.reset(
+        static_cast<std::byte*>(::operator new (chunk.bytes, std::align_val_t{kAlignment})));
+    stack.chunks.push_back(std::move(chunk));
+    stack.total_bytes += stack.chunks.back().bytes;
+  }
+  std::byte* array = stack.chunks[stack.chunk].memory.get() + stack.used;
+  stack.used += bytes;
+  return array;
+}
+
+}  // namespace tightkv::detail

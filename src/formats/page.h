@@ -1,0 +1,152 @@
+// What a page's bytes mean. A page is self-contained, and the same on every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/arithmetic.h"
+#include "formats/codes.h"
+#include "formats/dtype.h"
+#include "formats/format.h"
+
+namespace tightkv::detail {
+
+inline constexpr int kPageTokens = 64;
+inline constexpr int kCapacityStep = 16;
+inline constexpr int kMaxAnchors = 16;
+
+/// The keys or the values of a layer.
+struct SideFormat {
+  int dim = 0;
+  int width = 0;  // `dim`, padded with zeros to whole groups of codes.
+  int bits = 0;   // Of a sealed token's channel; 0 if sealing leaves this side as floats.
+  float gaussian_step = 0;
+
+  static SideFormat of(int dim, Format format) {
+    return {dim, round_up(dim, kGroupCodes), info_of(format).bits, info_of(format).gaussian_step};
+  }
+};
+
+struct LaneFormat {
+  SideFormat keys;
+  SideFormat values;
+  DType dtype = DType::kFloat16;
+
+  [[nodiscard]] bool seals() const { return keys.bits != 0 || values.bits != 0; }
+};
+
+/// A lane's entry for one page. Lanes that share the bytes may each see a different `count`.
+struct Page {
+  std::byte* data = nullptr;
+  std::int32_t first = 0;  // Positions of the first and last token.
+  std::int32_t last = 0;
+  std::uint8_t count = 0;
+  std::uint8_t capacity = kPageTokens;  // A multiple of kCapacityStep; 64 when sealed.
+  std::uint8_t anchors = 0;             // 0: open, 1: sealed, more: packed from several pages.
+  bool listed = false;                  // Positions are stored, instead of running from `first`.
+  bool has_home = false;                // Anchor 0 is the lane's home anchor.
+
+  [[nodiscard]] bool sealed() const { return anchors != 0; }
+};
+
+/// The arrays of one side of a page. Slots from `count` on hold anything.
+struct SideView {
+  int bits = 0;  // 0: `matrix` holds floats of the lane's dtype, and nothing else is present.
+  int width = 0;
+  std::uint16_t* scales = nullptr;   // [64] bfloat16
+  std::int8_t* gains = nullptr;      // [64]
+  std::uint16_t* anchors = nullptr;  // [anchors][width] bfloat16, rotated
+  std::byte* matrix = nullptr;       // Keys [width][capacity], values [capacity][width].
+
+  [[nodiscard]] std::uint32_t* words() const { return reinterpret_cast<std::uint32_t*>(matrix); }
+};
+
+/// Where each array of a page starts, in the order stored. Each is a multiple of 64 bytes long.
+class PageLayout {
+ public:
+  struct Side {
+    int bits, width;
+    std::size_t scales, gains, anchors, matrix, end;
+  };
+
+  PageLayout(const LaneFormat& format, const Page& page) {
+    positions = place(page.listed ? sizeof(std::int32_t) * page.capacity : 0);
+    anchor_ids = place(page.anchors > 1 ? kPageTokens : 0);
+    keys = place(format.keys, format.dtype, page);
+    values = place(format.values, format.dtype, page);
+  }
+
+  std::size_t bytes = 0;
+  std::size_t positions;
+  std::size_t anchor_ids;
+  Side keys;
+  Side values;
+
+ private:
+  std::size_t place(std::size_t size) { return (bytes += size) - size; }
+
+  Side place(const SideFormat& format, DType dtype, const Page& page) {
+    Side side{page.sealed() ? format.bits : 0, format.width, 0, 0, 0, 0, 0};
+    const std::size_t cells = std::size_t{page.capacity} * format.width;
+    if (side.bits != 0) {
+      side.scales = place(sizeof(std::uint16_t) * kPageTokens);
+      side.gains = place(kPageTokens);
+      side.anchors = place(sizeof(std::uint16_t) * page.anchors * format.width);
+    }
+    side.matrix = place(side.bits != 0 ? cells * side.bits / 8 : cells * size_of(dtype));
+    side.end = bytes;
+    return side;
+  }
+};
+
+/// A page with its arrays located.
+struct PageView : Page {
+  PageView(const LaneFormat& format, const Page& page)
+      : PageView(PageLayout(format, page), format.dtype, page) {}
+
+  [[nodiscard]] std::int32_t position(int slot) const {
+    return listed ? positions[slot] : first + slot;
+  }
+
+  [[nodiscard]] int anchor_of(int slot) const { return anchors > 1 ? anchor_ids[slot] : 0; }
+
+  /// How many of the tokens come before `limit`.
+  [[nodiscard]] int count_before(std::int64_t limit) const {
+    if (limit <= first) return 0;
+    if (limit > last) return count;
+    if (!listed) return static_cast<int>(limit - first);
+    int slot = 1;
+    while (positions[slot] < limit) ++slot;
+    return slot;
+  }
+
+  DType dtype;
+  std::int32_t* positions;   // [capacity], if `listed`
+  std::uint8_t* anchor_ids;  // [64], with more than one anchor
+  SideView keys;
+  SideView values;
+
+ private:
+  PageView(const PageLayout& layout, DType type, const Page& page)
+      : Page(page),
+        dtype(type),
+        positions(reinterpret_cast<std::int32_t*>(data + layout.positions)),
+        anchor_ids(reinterpret_cast<std::uint8_t*>(data + layout.anchor_ids)),
+        keys(locate(layout.keys)),
+        values(locate(layout.values)) {}
+
+  [[nodiscard]] SideView locate(const PageLayout::Side& side) const {
+    return {side.bits,
+            side.width,
+            reinterpret_cast<std::uint16_t*>(data + side.scales),
+            reinterpret_cast<std::int8_t*>(data + side.gains),
+            reinterpret_cast<std::uint16_t*>(data + side.anchors),
+            data + side.matrix};
+  }
+};
+
+/// Copies a token's key and value, as they are stored, into an all-zero slot of a page of the same
+/// kind, open or sealed. The position and the anchor are the caller's to set.
+void copy_token(const PageView& from, int from_slot, const PageView& to, int to_slot);
+
+}  // namespace tightkv::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "formats/page.h"
+#include "paging/pool.h"
+
+namespace tightkv::detail {
+
+/// Positions are stored in 32 bits.
+inline constexpr std::int64_t kMaxLength = std::numeric_limits<std::int32_t>::max();
+
+/// Blocks that a lane holds beside its pages. Forks share them, so they are replaced, never edited.
+enum Attachment : std::uint8_t {
+  kQueryMoments,  // For query-aware rounding.
+  kHomeAnchor,    // Stands in for anchors that too few tokens still use.
+  kTally,         // The policy's running score for each token, as floats.
+  kPolicyMemory,  // What else the policy remembers.
+  kAttachmentCount,
+};
+
+/// A lane, but for its pages.
+struct LaneHeader {
+  std::int64_t held = 0;     // Tokens in the pages.
+  std::int64_t tallied = 0;  // The oldest so many have an entry in kTally.
+  std::array<std::byte*, kAttachmentCount> attachments{};
+};
+
+/// One KV head of one layer of one sequence. Its pages are in order of position, and none is empty:
+/// first those of the sinks, which hold nothing else, then sealed ones, then open ones.
+struct Lane : LaneHeader {
+  static constexpr std::size_t kNotEdited = std::numeric_limits<std::size_t>::max();
+
+  std::vector<Page> pages;
+  std::size_t undo_index = kNotEdited;  // Belongs to Transaction.
+
+  void attach(Pool& pool, Attachment which, Pool::NewBlock block) noexcept {
+    pool.retire(attachments[which]);
+    attachments[which] = block.release();
+  }
+
+  template <class T>
+  [[nodiscard]] const T* attachment(Attachment which) const {
+    return reinterpret_cast<const T*>(attachments[which]);
+  }
+};
+
+/// A layer, but for its lanes.
+struct LayerHeader {
+  std::int64_t length = 0;   // Tokens seen.
+  std::int64_t horizon = 0;  // The window has freed what lay between the sinks and this position.
+};
+
+struct Layer : LayerHeader {
+  std::vector<Lane> lanes;
+};
+
+/// Visits the attachments, and the pages from index `first_page` on.
+template <class Visit>
+void for_each_block(const LaneHeader& header, const std::vector<Page>& pages,
+                    std::size_t first_page, const Visit& visit) {
+  for (std::size_t i = first_page; i < pages.size(); ++i) visit(pages[i].data);
+  for (std::byte* attachment : header.attachments) {
+    if (attachment != nullptr) visit(attachment);
+  }
+}
+
+template <class Visit>
+void for_each_block(const std::vector<Layer>& layers, const Visit& visit) {
+  for (const Layer& layer : layers) {
+    for (const Lane& lane : layer.lanes) for_each_block(lane, lane.pages, 0, visit);
+  }
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "paging/heap.h"
+
+namespace tightkv::detail {
+
+/// The blocks of one cache: who owns them, and what they add up to. Thread-safe.
+///
+/// A new block has no owner and counts for nothing until its call commits. So `max_bytes` bounds
+/// what a call leaves behind, not the exact pages that it needs on the way, and no thread sees
+/// another's unfinished call in the total.
+class Pool {
+ public:
+  struct Retire {
+    Pool* pool = nullptr;
+    void operator()(std::byte* data) const noexcept { pool->retire(data); }
+  };
+  using NewBlock = std::unique_ptr<std::byte, Retire>;
+
+  /// Exclusive access to the owner counts.
+  class Ledger {
+   public:
+    explicit Ledger(Pool& pool) : pool_(pool), lock_(pool.mutex_) {}
+
+    void add_owner(std::byte* data) noexcept;
+    /// Leaves the block allocated, even with no owner.
+    void remove_owner(std::byte* data) noexcept;
+    /// Removes an owner, and frees the block if that was the last.
+    void release(std::byte* data) noexcept;
+
+    [[nodiscard]] std::size_t bytes() const { return pool_.bytes_; }
+    [[nodiscard]] std::size_t reserved_bytes() const { return pool_.heap_.reserved_bytes(); }
+
+   private:
+    Pool& pool_;
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  Pool(const Allocator& allocator, std::optional<std::size_t> max_bytes)
+      : heap_(allocator), max_bytes_(max_bytes) {}
+
+  /// Aligned to 64 bytes, with any contents.
+  NewBlock allocate(std::size_t bytes);
+  NewBlock allocate_zeroed(std::size_t bytes);
+
+  /// Call when a block leaves a lane. One made by the current call is freed at once; an older one
+  /// waits for the commit. Null is ignored.
+  void retire(std::byte* data) noexcept;
+
+  /// Whether another lane may be reading the block.
+  bool shared(std::byte* data);
+
+  /// Gives free memory back to the system, if much has been freed since the last time.
+  void trim() noexcept;
+
+  [[nodiscard]] std::optional<std::size_t> max_bytes() const { return max_bytes_; }
+
+  /// The size that a block was allocated with.
+  static std::size_t size_of(std::byte* data) { return Block::of(data)->bytes; }
+
+ private:
+  std::mutex mutex_;
+  Heap heap_;
+  std::optional<std::size_t> max_bytes_;
+  std::size_t bytes_ = 0;
+  std::size_t peak_bytes_ = 0;  // Since the last trim.
+};
+
+}  // namespace tightkv::detail
