@@ -1,0 +1,20 @@
+#include "kernels/prelude.h"
+
+#if defined(__x86_64__)
+TIGHTKV_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+namespace tightkv::detail::avx512 {
+namespace {
+
+#include "kernels/avx512/vector-inl.h"
+
+#include "kernels/avx512/dot-inl.h"
+
+#include "kernels/generic/kernels-inl.h"
+
+}  // namespace
+
+extern const Kernels kKernels = kTable;
+
+}  // namespace tightkv::detail::avx512
+TIGHTKV_END_TARGET
+#endif

@@ -1,0 +1,127 @@
+// Rows of signed bytes times a packed matrix of codes. Queries times keys and weights times values
+// are this same product; see formats/codes.h.
+//
+// The instruction set's Dot<bits, signed coefficients>::add(sum, codes, coefficients) adds four
+// byte products to each lane. It takes codes less its kBias. If it is kNarrow, its sums hold only
+// one group, and `widen` turns them into 32-bit ones.
+
+/// Float rows, each rounded to `step` times integers in [-127, 127].
+struct ByteRows {
+  std::int8_t* bytes;  // [rows][depth]
+  float* steps;        // [rows]
+  float* sums;         // [rows], of the integers
+
+  [[nodiscard]] ByteRows from(Index row, int depth) const {
+    return {bytes + row * depth, steps + row, sums + row};
+  }
+};
+
+/// Rounds `depth` floats of magnitude at most `peak`. Returns lanes that add up to the integers'
+/// sum.
+TIGHTKV_INLINE Floats round_to_bytes(const float* row, int depth, float peak, std::int8_t* bytes,
+                                     float& step) {
+  step = std::max(peak, kTiny) * (1.0F / 127);
+  const float density = 1 / step;
+  Words sum{};  // Unsigned, since NaN rounds to anything.
+  for (int i = 0; i < depth; i += kLanes) {
+    const Ints rounded = round_to_ints(load(row + i) * density);
+    store_bytes(bytes + i, rounded);
+    sum += Words(rounded);
+  }
+  return to_floats(Ints(sum));
+}
+
+/// out[rows][columns] = a[rows][depth] * levels[depth][columns]
+struct CodeProduct {
+  ByteRows a;
+  const std::uint32_t* words;
+  int depth;
+  int columns;  // A multiple of kGroupCodes.
+  float* out;
+  Prefetcher* prefetcher;
+};
+
+/// Keys have signed coefficients and overwrite `out`; values have weights and add to it.
+template <Side kSide, int kBits, int kRows, int kVectors>
+TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
+  using Multiplier = Dot<kBits, kSide == Side::kKeys>;
+  const Index depth = kSide == Side::kKeys ? p.depth : kPageTokens;
+  const Index columns = kSide == Side::kKeys ? kPageTokens : p.columns;
+  const std::int8_t* a = p.a.bytes + row * depth;
+  const std::uint32_t* group = p.words + column;
+  Ints totals[kRows][kVectors]{};
+#pragma GCC unroll 1
+  for (Index first = 0; first < depth; first += kGroupCodes, group += kBits * columns) {
+    p.prefetcher->tick();
+    Ints narrow[kRows][kVectors]{};
+    auto& sums = Multiplier::kNarrow ? narrow : totals;
+    TIGHTKV_UNROLL
+    for (int quad = 0; quad < kGroupQuads; ++quad) {
+      Words codes[kVectors];
+      TIGHTKV_UNROLL
+      for (Index v = 0; v < kVectors; ++v) {
+        codes[v] = unpack_quad(kBits, group + v * kLanes, columns, quad) ^
+                   (Multiplier::kBias * kEveryByte);
+      }
+      TIGHTKV_UNROLL
+      for (Index r = 0; r < kRows; ++r) {
+        const Words coefficients =
+            splat_word(load<std::uint32_t>(a + r * depth + first + Index{quad} * kQuadCodes));
+        TIGHTKV_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Multiplier::add(sums[r][v], codes[v], coefficients);
+          pin(sums[r][v]);
+        }
+      }
+    }
+    if constexpr (Multiplier::kNarrow) {
+      TIGHTKV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        TIGHTKV_UNROLL
+        for (int v = 0; v < kVectors; ++v) totals[r][v] += Multiplier::widen(narrow[r][v]);
+      }
+    }
+  }
+  const ByteRows factors = p.a;
+  float* out = p.out + row * columns + column;
+  TIGHTKV_UNROLL
+  for (Index r = 0; r < kRows; ++r) {
+    const Floats offset = splat(factors.sums[row + r]) * (Multiplier::kBias - middle_code(kBits));
+    const Floats step = splat(factors.steps[row + r]);
+    TIGHTKV_UNROLL
+    for (Index v = 0; v < kVectors; ++v) {
+      float* target = out + r * columns + v * kLanes;
+      const Floats product = to_floats(totals[r][v]) + offset;
+      store(target, kSide == Side::kKeys ? product * step : mul_add(product, step, load(target)));
+    }
+  }
+}
+
+template <Side kSide, int kBits, int kRows = kCodeTile.rows>
+[[gnu::noinline]] void code_rows(const CodeProduct& p, int row, int rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return code_rows<kSide, kBits, kRows - 1>(p, row, rows);
+  }
+  constexpr int kWide = kCodeTile.vectors * kLanes;
+  int column = 0;
+  for (; column + kWide <= p.columns; column += kWide) {
+    code_tile<kSide, kBits, kRows, kCodeTile.vectors>(p, row, column);
+  }
+  if constexpr (kWide > kGroupCodes && kSide == Side::kValues) {
+    if (column < p.columns) code_tile<kSide, kBits, kRows, kGroupCodes / kLanes>(p, row, column);
+  }
+}
+
+/// Has an instance for each of kFormats that has codes.
+template <Side kSide, std::size_t kFormat = 1>
+TIGHTKV_INLINE void code_product(const CodeProduct& p, int rows, int bits) {
+  constexpr int kBits = kFormats[kFormat].bits;
+  if constexpr (kFormat + 1 < kFormats.size()) {
+    if (bits != kBits) return code_product<kSide, kFormat + 1>(p, rows, bits);
+  }
+  for (int row = 0; row < rows;) {
+    const int tile = next_tile_rows(rows - row, kCodeTile.rows);
+    code_rows<kSide, kBits>(p, row, tile);
+    row += tile;
+  }
+}

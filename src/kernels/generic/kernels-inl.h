@@ -1,0 +1,32 @@
+// Every kernel, written once over the vector layer that kernels/prelude.h describes. Each file uses
+// those above it.
+
+// clang-format off
+#include "kernels/generic/vector-inl.h"
+#include "kernels/generic/exponential-inl.h"
+#include "kernels/generic/rows-inl.h"
+#include "kernels/generic/rotation-inl.h"
+#include "kernels/generic/codes-inl.h"
+#include "kernels/generic/encode-inl.h"
+#include "kernels/generic/decode-inl.h"
+#include "kernels/generic/moments-inl.h"
+#include "kernels/generic/prefetch-inl.h"
+#include "kernels/generic/float_product-inl.h"
+#include "kernels/generic/code_product-inl.h"
+#include "kernels/generic/logits-inl.h"
+#include "kernels/generic/attend-inl.h"
+#include "kernels/generic/weigh-inl.h"
+// clang-format on
+
+constexpr Kernels kTable{
+    .load_row = load_row,
+    .store_row = store_row,
+    .store_tokens = store_tokens,
+    .encode = encode,
+    .decode = decode,
+    .attend = attend,
+    .weigh = weigh,
+    .update_moments = update_moments,
+    .factor_moments = factor_moments,
+    .multiply = multiply,
+};

@@ -1,0 +1,59 @@
+// The statistics behind query-aware rounding; see formats/moments.h.
+
+/// Rotates a query and gives it the norm `norm`, unless it is 0.
+inline void rotate_to_norm(float* query, int width, float norm) {
+  rotate<Shape::kRow>(as_vectors(query), width,
+                      1 / std::max(largest_magnitude(query, width), kTiny));
+  scale_row(query, width, norm / std::sqrt(std::max(sum_of_squares(query, width), 0x1p-20F)));
+}
+
+void update_moments(const std::uint16_t* from, float decay, float* queries, int count, int width,
+                    std::uint16_t* to) {
+  const float norm = std::sqrt((1 - decay) * static_cast<float>(width) / static_cast<float>(count));
+  for (Index i = 0; i < count; ++i) rotate_to_norm(queries + i * width, width, norm);
+
+  constexpr int kRows = 8;  // Of one band, so of one length.
+  for (int row = 0; row < width; row += kRows) {
+    const int first = moments_first_column(row);
+    const Index length = width - first;
+    for (int column = first; column < width; column += kLanes) {
+      const Index at = moments_offset(width, row) + column - first;
+      Floats sums[kRows]{};
+      if (decay != 0) {
+        TIGHTKV_UNROLL
+        for (int i = 0; i < kRows; ++i) sums[i] = load_halves(from + at + i * length) * decay;
+      }
+      for (const float* query = queries; query < queries + Index{count} * width; query += width) {
+        TIGHTKV_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          sums[i] = mul_add(load(query + column), splat(query[row + i]), sums[i]);
+        }
+      }
+      TIGHTKV_UNROLL
+      for (int i = 0; i < kRows; ++i) store_halves(to + at + i * length, sums[i]);
+    }
+  }
+}
+
+void factor_moments(const std::uint16_t* moments, int width, float damping, float* feedback) {
+  for (int row = 0; row < width; ++row) {
+    const int first = moments_first_column(row);
+    float* target = feedback + Index{row} * width;
+    for (int column = first; column < width; column += kLanes) {
+      store(target + column, load_halves(moments + moments_offset(width, row) + column - first));
+    }
+    target[row] += damping;
+  }
+  // Gaussian elimination. Entries left of the diagonal are never used, so whole vectors are safe.
+  for (int pivot = 0; pivot < width; ++pivot) {
+    float* pivot_row = feedback + Index{pivot} * width;
+    const float inverse = 1 / std::max(pivot_row[pivot], damping / 2);
+    for (int row = pivot + 1; row < width; ++row) {
+      const int first = row / kLanes * kLanes;
+      add_scaled_row(feedback + Index{row} * width + first, pivot_row + first, width - first,
+                     -pivot_row[row] * inverse);
+    }
+    const int first = pivot / kLanes * kLanes;
+    scale_row(pivot_row + first, width - first, inverse);
+  }
+}

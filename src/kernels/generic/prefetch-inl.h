@@ -1,0 +1,36 @@
+/// Fetches the next page while this one is worked on. A burst would stall on the core's few miss
+/// buffers and then leave memory idle, so every inner loop calls `tick`, and the page's lines are
+/// spread over as many ticks as the last page took.
+class Prefetcher {
+ public:
+  TIGHTKV_INLINE void aim(const LaneFormat& format, const Page& page) {
+    aim(page.data, static_cast<Index>(PageLayout(format, page).bytes));
+  }
+
+  TIGHTKV_INLINE void aim_at_keys(const LaneFormat& format, const Page& page) {
+    aim(page.data, static_cast<Index>(PageLayout(format, page).keys.end));
+  }
+
+  TIGHTKV_INLINE void tick() {
+    ++ticks_;
+    const std::byte* line = next_;
+    const std::byte* stop = line + std::min(quota_, end_ - line);
+    for (; line < stop; line += kLine) __builtin_prefetch(line, 0, 2);
+    next_ = stop;
+  }
+
+ private:
+  static constexpr Index kLine = 64;
+
+  TIGHTKV_INLINE void aim(const std::byte* data, Index bytes) {
+    next_ = data;
+    end_ = data + bytes;
+    quota_ = round_up(bytes / std::max<Index>(ticks_, 16), kLine);
+    ticks_ = 0;
+  }
+
+  const std::byte* next_ = nullptr;
+  const std::byte* end_ = nullptr;
+  Index quota_ = 0;  // Bytes to a tick.
+  Index ticks_ = 0;
+};

@@ -1,0 +1,202 @@
+// Vector operations that need nothing from the instruction set but its types.
+
+using Index = std::ptrdiff_t;
+
+constexpr int kPageVectors = kPageTokens / kLanes;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kTiny = 0x1p-118F;  // A floor for divisors: 127 / kTiny is finite.
+
+TIGHTKV_INLINE Floats splat(float x) { return x - Floats{}; }
+TIGHTKV_INLINE Words splat_word(std::uint32_t x) { return x + Words{}; }
+TIGHTKV_INLINE Words bits_of(Floats x) { return __builtin_bit_cast(Words, x); }
+TIGHTKV_INLINE Floats floats_of(Words x) { return __builtin_bit_cast(Floats, x); }
+TIGHTKV_INLINE Words magnitude_of(Floats x) { return bits_of(x) & 0x7fffffffU; }
+TIGHTKV_INLINE Floats abs(Floats x) { return floats_of(magnitude_of(x)); }
+
+/// `b` if either is NaN.
+template <class V>
+TIGHTKV_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+TIGHTKV_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+TIGHTKV_INLINE Floats clamp(Floats x, float low, float high) {
+  return min(max(x, splat(low)), splat(high));
+}
+
+template <class V = Floats>
+TIGHTKV_INLINE V load(const void* from) {
+  V x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class V>
+TIGHTKV_INLINE void store(void* to, V x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+/// The slots of a page that its vector number `vector` covers, as floats.
+TIGHTKV_INLINE Floats slots_of(int vector) {
+  alignas(64) static constexpr float kLane[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kLane) + static_cast<float>(vector * kLanes);
+}
+
+TIGHTKV_INLINE Floats sqrt(Floats x) {
+  float lanes[kLanes];
+  store(lanes, x);
+  for (float& lane : lanes) lane = std::sqrt(lane);
+  return load(lanes);
+}
+
+/// The nearest bfloat16, ties to even, in the low half of each word.
+TIGHTKV_INLINE Words bfloat16_of(Floats x) {
+  const Words bits = bits_of(x);
+  return (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+}
+
+template <DType kType>
+TIGHTKV_INLINE Floats load_as(const void* from) {
+  if constexpr (kType == DType::kFloat32) return load(from);
+  if constexpr (kType == DType::kFloat16) return load_halves(from);
+  if constexpr (kType == DType::kBFloat16) return floats_of(load_shorts(from) << 16);
+}
+
+TIGHTKV_INLINE Floats load_as(DType dtype, const void* from) {
+  if (dtype == DType::kFloat32) return load_as<DType::kFloat32>(from);
+  return dtype == DType::kFloat16 ? load_as<DType::kFloat16>(from)
+                                  : load_as<DType::kBFloat16>(from);
+}
+
+TIGHTKV_INLINE void store_as(DType dtype, void* to, Floats x) {
+  if (dtype == DType::kFloat32) return store(to, x);
+  return dtype == DType::kFloat16 ? store_halves(to, x) : store_shorts(to, bfloat16_of(x));
+}
+
+/// Lane i of the result is lane Pattern::source(i) of `a` followed by `b`.
+template <class Pattern, class V, int... kLane>
+TIGHTKV_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pattern::source(kLane)...});
+#endif
+}
+
+template <class Pattern, class V>
+TIGHTKV_INLINE V shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+/// Swaps the lanes that are kDistance apart.
+template <int kDistance>
+struct Exchange {
+  static constexpr int source(int lane) { return lane ^ kDistance; }
+};
+
+/// From each run of 2 * kDistance lanes, the first or second half of a's and then the same of b's.
+template <int kDistance, int kHalf>
+struct Halves {
+  static constexpr int source(int lane) {
+    return (lane & ~kDistance) + kHalf * kDistance + ((lane & kDistance) != 0 ? kLanes : 0);
+  }
+};
+
+/// Transposes a square of kLanes vectors.
+template <class V, int kDistance = 1>
+TIGHTKV_INLINE void transpose(V* square) {
+  if constexpr (kDistance < kLanes) {
+    TIGHTKV_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if ((i & kDistance) != 0) continue;
+      const V a = square[i];
+      const V b = square[i + kDistance];
+      square[i] = shuffle<Halves<kDistance, 0>>(a, b);
+      square[i + kDistance] = shuffle<Halves<kDistance, 1>>(a, b);
+    }
+    transpose<V, kDistance * 2>(square);
+  }
+}
+
+template <Reduction kHow, class V>
+TIGHTKV_INLINE V combine(V a, V b) {
+  return kHow == Reduction::kSum ? a + b : max(a, b);
+}
+
+/// Combines the lanes that are a multiple of kDistance apart, leaving the result in each of them.
+template <Reduction kHow, int kDistance, class V>
+TIGHTKV_INLINE V fold(V x) {
+  if constexpr (kDistance < kLanes) {
+    return fold<kHow, kDistance * 2>(combine<kHow>(x, shuffle<Exchange<kDistance>>(x, x)));
+  } else {
+    return x;
+  }
+}
+
+template <Reduction kHow, class V>
+TIGHTKV_INLINE auto reduce(V x) {
+  if constexpr (kLanes == 1) {
+    return x;
+  } else {
+    return fold<kHow, 1>(x)[0];
+  }
+}
+
+template <Reduction kHow, int kDistance, class V>
+TIGHTKV_INLINE V interleave_folded(V a, V b) {
+  return combine<kHow>(shuffle<Halves<kDistance, 0>>(a, b), shuffle<Halves<kDistance, 1>>(a, b));
+}
+
+/// `reduce` for many vectors, four at a time for the price of less than two. Both arrays must be
+/// initialized up to a multiple of four.
+template <Reduction kHow, class V>
+TIGHTKV_INLINE void reduce_each(const V* vectors, int count, float* results) {
+  if constexpr (kLanes == 1) {
+    std::copy_n(vectors, count, results);
+  } else {
+    for (int i = 0; i < count; i += 4) {
+      const V four = fold<kHow, 4>(
+          interleave_folded<kHow, 2>(interleave_folded<kHow, 1>(vectors[i], vectors[i + 1]),
+                                     interleave_folded<kHow, 1>(vectors[i + 2], vectors[i + 3])));
+      std::memcpy(results + i, &four, 4 * sizeof(float));
+    }
+  }
+}
+
+TIGHTKV_INLINE void scale_row(float* row, int width, float factor) {
+  for (int i = 0; i < width; i += kLanes) store(row + i, load(row + i) * factor);
+}
+
+/// `row` += `factor` * `other`
+TIGHTKV_INLINE void add_scaled_row(float* row, const float* other, int width, float factor) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(row + i, mul_add(load(other + i), splat(factor), load(row + i)));
+  }
+}
+
+TIGHTKV_INLINE float largest_magnitude(const float* row, int width) {
+  Floats largest{};
+  for (int i = 0; i < width; i += kLanes) largest = max(abs(load(row + i)), largest);
+  return reduce<Reduction::kMax>(largest);
+}
+
+TIGHTKV_INLINE float sum_of_squares(const float* row, int width) {
+  Floats sum{};
+  for (int i = 0; i < width; i += kLanes) sum = mul_add(load(row + i), load(row + i), sum);
+  return reduce<Reduction::kSum>(sum);
+}
+
+/// Makes the compiler finish `x` here. Integer sums are associative, so it would otherwise put off
+/// the additions of an unrolled loop, and spill every product.
+template <class V>
+TIGHTKV_INLINE void pin([[maybe_unused]] V& x) {
+#if defined(__x86_64__)
+  if constexpr (kLanes > 1) asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  if constexpr (kLanes > 1) asm("" : "+w"(x));
+#endif
+}

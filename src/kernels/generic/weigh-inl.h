@@ -1,0 +1,69 @@
+// The attention weights themselves, for eviction policies. A row's weights are known only once all
+// its logits are, so a few rows at a time keep theirs.
+
+constexpr int kWeighRows = 12;
+
+/// `logits`: [pages][kWeighRows][64]. Turns one row into softmax numerators; returns their sum.
+inline float exponentiate_row(Floats* logits, Index pages, float top) {
+  const Floats reference = splat(std::max(top, SoftmaxState::kEmpty));
+  Floats sum{};
+  for (Index page = 0; page < pages; ++page, logits += Index{kWeighRows} * kPageVectors) {
+    TIGHTKV_UNROLL
+    for (int v = 0; v < kPageVectors; ++v) {
+      logits[v] = exp2<true>(logits[v] - reference);
+      sum += logits[v];
+    }
+  }
+  return reduce<Reduction::kSum>(sum);
+}
+
+template <Reduction kHow>
+void fold_weights(const Floats* numerators, Index pages, int rows, const float* shares,
+                  Floats* weights) {
+  for (Index page = 0; page < pages; ++page, weights += kPageVectors) {
+    Floats folded[kPageVectors];
+    std::copy_n(weights, kPageVectors, folded);
+    for (Index r = 0; r < rows; ++r) {
+      const Floats* row = numerators + (page * kWeighRows + r) * kPageVectors;
+      TIGHTKV_UNROLL
+      for (int v = 0; v < kPageVectors; ++v) {
+        folded[v] = combine<kHow>(row[v] * shares[r], folded[v]);
+      }
+    }
+    std::copy_n(folded, kPageVectors, weights);
+  }
+}
+
+void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,
+           Reduction reduction, float* weights) {
+  Scratch scratch;
+  Prefetcher prefetcher;
+  LogitReader reader(format, queries, prefetcher, scratch);
+  auto* logits = scratch.take<Floats>(pages.size() * kWeighRows * kPageVectors);
+  for (int row = 0; row < queries.count; row += kWeighRows) {
+    const int rows = std::min(kWeighRows, queries.count - row);
+    Floats tops[kWeighRows];
+    std::fill_n(tops, kWeighRows, splat(-kInfinity));
+    Index seen = 0;
+    for (; seen < std::ssize(pages) && reader.any_sees(pages[seen], row, rows); ++seen) {
+      if (seen + 1 < std::ssize(pages)) prefetcher.aim_at_keys(format, pages[seen + 1]);
+      const PageView page(format, pages[seen]);
+      Floats* block = logits + seen * kWeighRows * kPageVectors;
+      reader.open(page);
+      reader.read(page, row, rows, reinterpret_cast<float*>(block));
+      for (int r = 0; r < rows; ++r) {
+        TIGHTKV_UNROLL
+        for (int v = 0; v < kPageVectors; ++v) tops[r] = max(block[r * kPageVectors + v], tops[r]);
+      }
+    }
+    float shares[kWeighRows]{};
+    for (Index r = 0; r < rows; ++r) {
+      const float sum =
+          exponentiate_row(logits + r * kPageVectors, seen, reduce<Reduction::kMax>(tops[r]));
+      shares[r] = 1 / std::max(sum, kTiny);
+    }
+    (reduction == Reduction::kSum
+         ? fold_weights<Reduction::kSum>
+         : fold_weights<Reduction::kMax>)(logits, seen, rows, shares, as_vectors(weights));
+  }
+}

@@ -1,0 +1,84 @@
+// The arithmetic of the cache. Kernels own nothing: callers bring memory, threads and ranges.
+// Float rows are padded with zeros to their side's `width`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "common/scratch.h"
+#include "formats/moments.h"
+#include "formats/page.h"
+#include "kernels/softmax_state.h"
+#include "tightkv/tensor.h"
+
+namespace tightkv::detail {
+
+enum class Side : std::uint8_t { kKeys, kValues };
+
+inline const SideView& side_of(const PageView& page, Side side) {
+  return side == Side::kKeys ? page.keys : page.values;
+}
+
+/// Queries that read the same lane.
+struct QueryRows {
+  const float* data = nullptr;  // [count][key width], scaled to give logits in units of log 2.
+  int count = 0;
+  const std::int32_t* newest = nullptr;  // [count], ascending: the last position each one sees.
+  std::int64_t window = 0;               // 0 for none.
+  float softcap = 0;                     // In the logits' units; 0 for none.
+};
+
+struct EncodeOptions {
+  float gaussian_step = 0;
+  bool anchor_given = false;        // The target page already holds the anchor to use.
+  const float* feedback = nullptr;  // From `factor_moments`, for query-aware rounding.
+};
+
+enum class Reduction : std::uint8_t { kSum, kMax };
+
+struct Kernels {
+  /// Reads `dim` elements, `stride` apart, and pads them. Returns the largest magnitude.
+  Magnitude (*load_row)(const std::byte* from, DType dtype, std::int64_t stride, int dim,
+                        float* to);
+
+  /// The reverse. Returns the largest magnitude, before rounding.
+  Magnitude (*store_row)(const float* from, int dim, std::byte* to, DType dtype,
+                         std::int64_t stride);
+
+  /// Writes `tokens[:, head]` into an open page from `slot` on. Returns the largest magnitude.
+  Magnitude (*store_tokens)(const Tensor& tokens, int head, Side side, const PageView& page,
+                            int slot);
+
+  /// Quantizes one side of an open page into a page with one anchor.
+  void (*encode)(const PageView& open, const PageView& sealed, Side side,
+                 const EncodeOptions& options);
+
+  /// Writes one side of any page to `rows`, [64][width]; those from `count` on are undefined.
+  void (*decode)(const PageView& page, Side side, float* rows);
+
+  /// Adds the tokens of `pages` that each query sees to its softmax.
+  void (*attend)(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,
+                 const SoftmaxState& state);
+
+  /// Folds each query's softmax over `pages` into `weights`, [pages][64].
+  void (*weigh)(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,
+                Reduction reduction, float* weights);
+
+  /// `to` = `decay` * `from` + (1 - `decay`) * the mean of q q^T, over `queries` ([count][width],
+  /// overwritten) rotated and scaled to a mean square of 1. `from` is unread if `decay` is 0.
+  void (*update_moments)(const std::uint16_t* from, float decay, float* queries, int count,
+                         int width, std::uint16_t* to);
+
+  /// Factors moments + damping * I as U^T D U, with U unit upper triangular, [width][width].
+  void (*factor_moments)(const std::uint16_t* moments, int width, float damping, float* feedback);
+
+  /// `out`[rows][columns] += `a`[rows][depth] * `b`[depth][columns]; 16 divides `columns`.
+  void (*multiply)(const float* a, const float* b, int rows, int depth, int columns, float* out);
+};
+
+/// Those of `tightkv::isa()`.
+const Kernels& active_kernels();
+
+}  // namespace tightkv::detail

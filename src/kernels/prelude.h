@@ -1,0 +1,58 @@
+// Every header that kernels use, included before a target region opens. Their inline functions are
+// then baseline code, whichever copy the linker keeps. The *-inl.h files include nothing of the
+// kind.
+//
+// Inside its region, an instruction set defines this vector layer and includes
+// generic/kernels-inl.h:
+//
+//   kLanes; Floats, Ints, Words       vectors of so many float, int32 and uint32, with C's
+//   operators kFloatTile, kCodeTile             rows and vectors of a product that fit the
+//   registers mul_add, to_floats, round_to_ints, any_greater load_halves, store_halves float16 <->
+//   Floats load_shorts, store_shorts         uint16 <-> Words load_bytes, store_bytes int8 <-> Ints
+//   Dot<bits, signed coefficients>    the 4-way byte product; see generic/code_product-inl.h
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "formats/rotation.h"
+#include "kernels/kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define TIGHTKV_PRAGMA(...) _Pragma(#__VA_ARGS__)
+#if defined(__clang__)
+#define TIGHTKV_BEGIN_TARGET(features) \
+  TIGHTKV_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TIGHTKV_END_TARGET TIGHTKV_PRAGMA(clang attribute pop)
+#else
+#define TIGHTKV_BEGIN_TARGET(features) \
+  TIGHTKV_PRAGMA(GCC push_options) TIGHTKV_PRAGMA(GCC target features)
+#define TIGHTKV_END_TARGET TIGHTKV_PRAGMA(GCC pop_options)
+#endif
+
+#define TIGHTKV_INLINE [[gnu::always_inline]] inline
+// For loops over arrays of vectors, which stay in registers only if every index is a constant.
+#define TIGHTKV_UNROLL TIGHTKV_PRAGMA(GCC unroll 16)
+
+namespace tightkv::detail {
+
+struct Tile {
+  int rows;
+  int vectors;
+};
+
+}  // namespace tightkv::detail

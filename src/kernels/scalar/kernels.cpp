@@ -1,0 +1,14 @@
+#include "kernels/prelude.h"
+
+namespace tightkv::detail::scalar {
+namespace {
+
+#include "kernels/scalar/vector-inl.h"
+
+#include "kernels/generic/kernels-inl.h"
+
+}  // namespace
+
+extern const Kernels kKernels = kTable;
+
+}  // namespace tightkv::detail::scalar
