@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.21)
+project(tightkv VERSION 0.1.0 LANGUAGES CXX)
+
+option(TIGHTKV_PYTHON "Build the Python extension" OFF)
+option(TIGHTKV_TESTS "Build the C++ tests" OFF)
+option(TIGHTKV_OPENMP "Use OpenMP for threads, where the compiler has it" ON)
+option(TIGHTKV_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+function(tightkv_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${TIGHTKV_WERROR}>:-Werror>)
+endfunction()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(tightkv ${sources})
+add_library(tightkv::tightkv ALIAS tightkv)
+target_compile_features(tightkv PUBLIC cxx_std_20)
+target_include_directories(tightkv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+# Fused operations are written out, so results do not depend on the optimizer. Nothing reads errno,
+# and without it square roots vectorize.
+target_compile_options(tightkv PRIVATE -ffp-contract=off -fno-math-errno)
+tightkv_warnings(tightkv)
+
+find_package(Threads REQUIRED)
+target_link_libraries(tightkv PRIVATE Threads::Threads)
+if(TIGHTKV_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(tightkv PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+if(TIGHTKV_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+
+if(TIGHTKV_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,89 @@
+#include "cache/config.h"
+
+#include <cmath>
+
+#include "common/errors.h"
+#include "formats/rotation.h"
+
+namespace tightkv::detail {
+namespace {
+
+void check_range(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most,
+                 std::string_view where = "") {
+  if (value < least || value > most) {
+    refuse(name, where, " is ", value, "; use a value from ", least, " to ", most);
+  }
+}
+
+void check_rope(const Rope& rope, int head_dim, std::string_view where) {
+  if (rope.inv_freq.empty() || 2 * std::ssize(rope.inv_freq) > head_dim) {
+    refuse("rope", where, " has ", rope.inv_freq.size(), " frequencies, but head_dim is ", head_dim,
+           "; pass one for each pair of rotated channels, from 1 to ", head_dim / 2);
+  }
+  for (const double frequency : rope.inv_freq) {
+    if (!std::isfinite(frequency)) {
+      refuse("rope", where, " has the frequency ", frequency, "; pass finite numbers");
+    }
+  }
+}
+
+void resolve_layer(LayerOptions& layer, const CacheOptions& options, std::string_view where) {
+  layer.value_dim = layer.value_dim.value_or(layer.head_dim);
+  layer.value_format = layer.value_format.value_or(layer.format);
+  layer.sinks = layer.sinks.value_or(layer.window ? 0 : 4);
+  check_range("kv_heads", layer.kv_heads, 1, kMaxHeads, where);
+  check_range("head_dim", layer.head_dim, 1, kMaxHeadDim, where);
+  check_range("value_dim", *layer.value_dim, 1, kMaxHeadDim, where);
+  check_range("recent", layer.recent, 0, kMaxLength, where);
+  check_range("sinks", *layer.sinks, 0, kMaxLength, where);
+  if (layer.window) check_range("window", *layer.window, 1, kMaxLength, where);
+  if (layer.rope) check_rope(*layer.rope, layer.head_dim, where);
+  if (options.shift_sinks && layer.window && *layer.sinks != 0 && !layer.rope) {
+    refuse("shift_sinks turns the sinks by the model's RoPE, but rope", where,
+           " is not set; pass rope");
+  }
+  if (options.budget && !layer.window && *options.budget < *layer.sinks + layer.recent) {
+    refuse("budget is ", *options.budget, ", below the ", *layer.sinks, " sinks plus ",
+           layer.recent, " recent tokens", where, " that always stay; raise budget to ",
+           *layer.sinks + layer.recent, ", or lower recent");
+  }
+}
+
+}  // namespace
+
+CacheOptions resolve(CacheOptions options) {
+  check_range("layers", std::ssize(options.layers), 1, kMaxLayers);
+  static_cast<void>(name_of(options.dtype));
+  if (options.threads) check_range("threads", *options.threads, 1, kMaxThreads);
+  if (options.budget) check_range("budget", *options.budget, 1, kMaxLength);
+  if ((options.allocator.allocate == nullptr) != (options.allocator.deallocate == nullptr)) {
+    refuse("the allocator has only one of allocate and deallocate; set both or neither");
+  }
+  bool any_window = false;
+  for (std::size_t i = 0; i < options.layers.size(); ++i) {
+    resolve_layer(options.layers[i], options, message(" of layer ", i));
+    any_window = any_window || options.layers[i].window.has_value();
+  }
+  if (options.shift_sinks && !any_window) {
+    refuse("shift_sinks places the sinks before the window, but no layer has one; pass window");
+  }
+  return options;
+}
+
+std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
+  std::vector<LayerConfig> configs;
+  for (const LayerOptions& layer : options.layers) {
+    configs.push_back(
+        {.heads = layer.kv_heads,
+         .format = {SideFormat::of(layer.head_dim, layer.format),
+                    SideFormat::of(*layer.value_dim, *layer.value_format), options.dtype},
+         .recent = layer.recent,
+         .sinks = *layer.sinks,
+         .window = layer.window.value_or(0),
+         .rope = layer.rope,
+         .shift_sinks = options.shift_sinks});
+  }
+  return configs;
+}
+
+}  // namespace tightkv::detail

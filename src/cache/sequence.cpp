@@ -1,0 +1,128 @@
+#include "cache/eviction.h"
+#include "cache/state.h"
+#include "cache/steps.h"
+#include "common/errors.h"
+#include "eviction/evict.h"
+#include "lanes/cut.h"
+#include "lanes/read.h"
+#include "tightkv/cache.h"
+
+namespace tightkv {
+
+using detail::LockedSequence;
+using detail::refuse;
+
+namespace {
+
+void truncate_layers(detail::SequenceState& sequence, std::int64_t length) {
+  detail::Pool& pool = sequence.cache->runtime.pool;
+  detail::Transaction transaction(pool);
+  for (int i = 0; i < std::ssize(sequence.layers); ++i) {
+    const detail::LayerRef ref = sequence.layer(i);
+    if (ref.layer.length <= length) continue;
+    if (length > ref.config.sinks && !window_intact(ref, length - 1)) {
+      refuse("cannot go back to length ", length, ", because the window of layer ", i,
+             " has freed tokens that it needs; go back to ", ref.layer.horizon + ref.config.window,
+             " at the least, or fork before going on");
+    }
+    cut_tail(transaction, ref, length);
+  }
+  enforce_budget(transaction, sequence);
+  transaction.commit();
+  pool.trim();
+}
+
+}  // namespace
+
+Sequence::Sequence(std::unique_ptr<detail::SequenceState> state) : state_(std::move(state)) {}
+Sequence::Sequence(Sequence&&) noexcept = default;
+Sequence& Sequence::operator=(Sequence&&) noexcept = default;
+Sequence::~Sequence() = default;
+
+void Sequence::attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const MutableTensor& out, const AttendOptions& options) {
+  const LockedSequence self(*this);
+  detail::SequenceState* const state = &*self;
+  append_and_attend(*self->cache, {&state, 1}, {q.shape.data(), 1}, layer, q, {k, v}, out, options);
+}
+
+void Sequence::attend(int layer, const Tensor& q, const MutableTensor& out,
+                      const AttendOptions& options) const {
+  attend_only(*LockedSequence(*this), layer, q, out, options);
+}
+
+void Sequence::append(int layer, const Tensor& k, const Tensor& v) {
+  append_tokens(*LockedSequence(*this), layer, {k, v});
+}
+
+std::int64_t Sequence::length(int layer) const {
+  return LockedSequence(*this)->layer(layer).layer.length;
+}
+
+Tokens Sequence::read(int layer, int head) const {
+  const LockedSequence self(*this);
+  return read_visible(self->layer(layer), self->lane(layer, head));
+}
+
+Sequence Sequence::fork() const {
+  const LockedSequence self(*this);
+  auto copy = std::make_unique<detail::SequenceState>(self->cache, self->layers);
+  copy->protected_positions = self->protected_positions;
+  return Sequence(std::move(copy));
+}
+
+void Sequence::truncate(std::int64_t length) {
+  const LockedSequence self(*this);
+  if (length < 0) refuse("length is ", length, "; pass 0 or more, or use rollback");
+  truncate_layers(*self, length);
+}
+
+void Sequence::rollback(std::int64_t tokens) {
+  const LockedSequence self(*this);
+  std::int64_t longest = 0;
+  for (const detail::Layer& layer : self->layers) longest = std::max(longest, layer.length);
+  if (tokens < 0 || tokens > longest) {
+    refuse("cannot roll back ", tokens, " tokens of ", longest, "; pass 0 to ", longest);
+  }
+  truncate_layers(*self, longest - tokens);
+}
+
+void Sequence::retain(int layer, int head, std::span<const std::int64_t> positions) {
+  const LockedSequence self(*this);
+  self->lane(layer, head);
+  const detail::LayerRef ref = self->layer(layer);
+  detail::Transaction transaction(ref.runtime.pool);
+  retain_positions(transaction, ref, head, positions);
+  transaction.commit();
+  ref.runtime.pool.trim();
+}
+
+void Sequence::evict(double keep, std::optional<Share> share) {
+  evict_fraction(*LockedSequence(*this), keep, nullptr, share);
+}
+
+void Sequence::evict(double keep, const Scores& scores, std::optional<Share> share) {
+  evict_fraction(*LockedSequence(*this), keep, &scores, share);
+}
+
+void Sequence::protect(std::span<const std::int64_t> positions) {
+  set_protected(*LockedSequence(*this), positions);
+}
+
+std::vector<float> Sequence::scores(int layer, int head) const {
+  const LockedSequence self(*this);
+  self->lane(layer, head);
+  const detail::LayerRef ref = self->layer(layer);
+  if (ref.config.window != 0) {
+    refuse("layer ", layer, " has a window, so no policy scores it; ask for a layer without one");
+  }
+  return self->cache->policy.score(ref)[head];
+}
+
+void Sequence::close() noexcept {
+  if (!state_) return;
+  const std::lock_guard lock(state_->mutex);
+  state_->close();
+}
+
+}  // namespace tightkv

@@ -1,0 +1,148 @@
+#include "cache/steps.h"
+
+#include "cache/attention_request.h"
+#include "cache/eviction.h"
+#include "common/errors.h"
+#include "lanes/attention.h"
+#include "lanes/cut.h"
+#include "lanes/rounding.h"
+#include "lanes/seal.h"
+#include "lanes/tensor_checks.h"
+#include "lanes/values.h"
+#include "lanes/write.h"
+
+namespace tightkv::detail {
+namespace {
+
+// `append` seals as it goes, so that a long one never holds many exact pages.
+constexpr std::int64_t kValuesPerSlice = 1 << 19;
+
+void check_tokens(const LayerConfig& config, const NewTokens& tokens, std::int64_t count) {
+  check_input("k", tokens.k, {count, config.heads, config.format.keys.dim},
+              "[tokens, kv_heads, head_dim]");
+  check_input("v", tokens.v, {count, config.heads, config.format.values.dim},
+              "[tokens, kv_heads, value_dim]");
+}
+
+/// Refuses at once what could only fail after long work.
+void check_growth(const CacheState& cache, const LayerRef& ref, std::int64_t tokens) {
+  if (tokens > kMaxLength - ref.layer.length) {
+    refuse("adding ", tokens, " tokens to ", ref.layer.length, " passes the limit of ", kMaxLength,
+           " for a sequence; start a new one");
+  }
+  const auto limit = cache.options.max_bytes;
+  if (!limit || cache.options.budget || ref.config.window != 0) return;
+  Page smallest;
+  smallest.anchors = ref.config.format.seals() ? 1 : 0;
+  const std::size_t least = tokens / kPageTokens * ref.config.heads *
+                            std::min(PageLayout(ref.config.format, smallest).bytes,
+                                     PageLayout(ref.config.format, Page{}).bytes);
+  if (least > *limit) {
+    throw CacheFull(message(tokens, " tokens need at least ", least, " bytes, but max_bytes is ",
+                            *limit, "; raise max_bytes, or use a smaller format or a budget"));
+  }
+}
+
+void write_slice(Transaction& transaction, const LayerRef& ref, const NewTokens& tokens,
+                 std::int64_t first, std::int64_t count) {
+  if (write_tokens(transaction, ref, slice_of(tokens.k, first, count),
+                   slice_of(tokens.v, first, count))) {
+    return;
+  }
+  check_values(ref.runtime.kernels, "k", tokens.k, ref.config.format.dtype);
+  check_values(ref.runtime.kernels, "v", tokens.v, ref.config.format.dtype);
+  refuse("k or v changed during the call; let no other thread write to them");
+}
+
+void age_pages(Transaction& transaction, const LayerRef& ref) {
+  slide_window(transaction, ref);
+  seal_old_pages(transaction, ref);
+}
+
+void check_lengths(std::span<const std::int64_t> lengths, std::int64_t tokens) {
+  std::int64_t total = 0;
+  for (const std::int64_t length : lengths) {
+    if (length < 0 || length > kMaxLength) {
+      refuse("a sequence is given ", length, " tokens; use 0 to ", kMaxLength);
+    }
+    total += length;
+  }
+  if (total != tokens) {
+    refuse("lengths add up to ", total, ", but q has ", tokens,
+           " tokens; concatenate the sequences' tokens, and give the count of each");
+  }
+}
+
+}  // namespace
+
+void append_tokens(SequenceState& sequence, int layer, const NewTokens& tokens) {
+  const LayerRef ref = sequence.layer(layer);
+  const std::int64_t count = tokens.k.shape[0];
+  check_tokens(ref.config, tokens, count);
+  check_growth(*sequence.cache, ref, count);
+  const std::int64_t slice =
+      round_up(kValuesPerSlice / ref.config.heads / ref.config.format.keys.width + 1, kPageTokens);
+  Transaction transaction(ref.runtime.pool);
+  for (std::int64_t first = 0; first < count; first += slice) {
+    write_slice(transaction, ref, tokens, first, std::min(slice, count - first));
+    age_pages(transaction, ref);
+  }
+  enforce_budget(transaction, sequence);
+  transaction.commit();
+}
+
+void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequences,
+                       std::span<const std::int64_t> lengths, int layer, const Tensor& q,
+                       const NewTokens& tokens, const MutableTensor& out,
+                       const AttendOptions& options) {
+  const LayerConfig& config = cache.config(layer);
+  check_lengths(lengths, q.shape[0]);
+  check_tokens(config, tokens, q.shape[0]);
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    check_growth(cache, sequences[i]->layer(layer), lengths[i]);
+  }
+  Scratch scratch;
+  const AttentionRequest request(cache, config, q, out, options, scratch);
+
+  Transaction transaction(cache.runtime.pool);
+  const std::span<AttentionPart> parts = scratch.span<AttentionPart>(sequences.size());
+  std::int64_t first = 0;
+  for (std::size_t i = 0; i < sequences.size(); first += lengths[i++]) {
+    const LayerRef ref = sequences[i]->layer(layer);
+    parts[i] = {&ref.layer, request.queries(first, lengths[i]), first};
+    if (lengths[i] == 0) continue;
+    write_slice(transaction, ref, tokens, first, lengths[i]);
+    observe_for_rounding(ref, parts[i].queries);
+    cache.policy.observe(ref, parts[i].queries);
+  }
+  attend_pages(cache.runtime, config, parts, request.output());
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    if (lengths[i] == 0) continue;
+    age_pages(transaction, sequences[i]->layer(layer));
+    enforce_budget(transaction, *sequences[i]);
+  }
+  transaction.commit();
+  request.deliver();
+}
+
+void attend_only(SequenceState& sequence, int layer, const Tensor& q, const MutableTensor& out,
+                 const AttendOptions& options) {
+  const LayerRef ref = sequence.layer(layer);
+  const std::int64_t count = q.shape[0];
+  if (count > ref.layer.length) {
+    refuse("q has ", count, " tokens, but layer ", layer, " has seen only ", ref.layer.length,
+           "; append their keys and values first, or pass k and v");
+  }
+  Scratch scratch;
+  const AttentionRequest request(*sequence.cache, ref.config, q, out, options, scratch);
+  if (count != 0 && !window_intact(ref, ref.layer.length - count)) {
+    refuse("q has ", count, " tokens, but the window of layer ", layer,
+           " has freed tokens that the first of them sees; pass k and v with q, or at most ",
+           kRollbackReach, " queries");
+  }
+  const AttentionPart part{&ref.layer, request.queries(0, count), 0};
+  attend_pages(ref.runtime, ref.config, {&part, 1}, request.output());
+  request.deliver();
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,101 @@
+#include "eviction/policy.h"
+
+#include <array>
+#include <cmath>
+
+#include "common/errors.h"
+
+// Each name is a file in policies/.
+#define TIGHTKV_FOR_EACH_POLICY(X) \
+  X(echo) X(expected_attention) X(h2o) X(keydiff) X(knorm) X(snapkv) X(streaming) X(tova)
+
+namespace tightkv::detail {
+
+#define TIGHTKV_DECLARE(policy)  \
+  namespace policy {             \
+  extern const PolicyInfo kInfo; \
+  }
+TIGHTKV_FOR_EACH_POLICY(TIGHTKV_DECLARE)
+
+namespace {
+
+const PolicyInfo& find_policy(std::string_view name) {
+#define TIGHTKV_LIST(policy) policy::kInfo,
+  static const std::array policies{TIGHTKV_FOR_EACH_POLICY(TIGHTKV_LIST)};
+  return find_named(policies, "policy", name);
+}
+
+}  // namespace
+
+double Parameters::real(std::string_view name, double fallback, double least, double most) {
+  known_.push_back({name});
+  const auto given = policy_.parameters.find(std::string(name));
+  if (given == policy_.parameters.end()) return fallback;
+  if (std::isnan(given->second) || given->second < least || given->second > most) {
+    refuse(name, " of policy \"", policy_.name, "\" is ", given->second, "; use a value from ",
+           least, " to ", most);
+  }
+  return given->second;
+}
+
+int Parameters::whole(std::string_view name, int fallback, int least, int most) {
+  const double value = real(name, fallback, least, most);
+  if (value != std::floor(value)) {
+    refuse(name, " of policy \"", policy_.name, "\" is ", value, "; use a whole number");
+  }
+  return static_cast<int>(value);
+}
+
+void Parameters::refuse_the_rest() const {
+  for (const auto& parameter : policy_.parameters) {
+    if (known_.empty()) {
+      refuse("policy \"", policy_.name, "\" takes no parameters; leave out ", parameter.first);
+    }
+    find_named(known_, policy_.name + " parameter", parameter.first);
+  }
+}
+
+ActivePolicy::ActivePolicy(const Policy& policy, std::span<const LayerConfig> layers)
+    : info_(&find_policy(policy.name)), share_(policy.share.value_or(info_->share)) {
+  Parameters parameters(policy);
+  scorer_ = info_->make(parameters);
+  parameters.refuse_the_rest();
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    if (info_->needs_rope && layers[i].window == 0 && !layers[i].rope) {
+      refuse("policy \"", policy.name, "\" turns queries by the model's RoPE, but layer ", i,
+             " has no rope; pass rope, or use a policy such as \"keydiff\"");
+    }
+  }
+}
+
+LayerScores ActivePolicy::score(const LayerRef& ref) const {
+  for (const Lane& lane : ref.layer.lanes) {
+    if (info_->needs_queries && lane.held != 0 && lane.attachments[kTally] == nullptr &&
+        lane.attachments[kPolicyMemory] == nullptr) {
+      refuse("policy \"", info_->name, "\" scores by queries, and has seen none for these ",
+             ref.layer.length, " tokens; fill the sequence with attend instead of append, ",
+             "or use a policy such as \"keydiff\"");
+    }
+  }
+  LayerScores scores = scorer_->score(ref);
+  for (const std::vector<float>& lane : scores) {
+    if (std::any_of(lane.begin(), lane.end(), [](float score) { return std::isnan(score); })) {
+      refuse("policy \"", info_->name, "\" overflows float32 on these keys and queries; ",
+             "use another policy, or pass scores");
+    }
+  }
+  return scores;
+}
+
+LayerScores score_each_lane(const LayerRef& ref,
+                            const std::function<void(const Lane&, std::span<float>)>& score) {
+  LayerScores scores(ref.layer.lanes.size());
+  ref.runtime.executor.run(scores.size(), [&](std::size_t head) {
+    const Lane& lane = ref.layer.lanes[head];
+    scores[head].resize(lane.held);
+    if (lane.held != 0) score(lane, scores[head]);
+  });
+  return scores;
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,31 @@
+// A running score for each token, from the attention that queries give it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "eviction/policy.h"
+
+namespace tightkv::detail {
+
+/// Lets a policy ask what a query would see from elsewhere.
+class QueryMover {
+ public:
+  virtual ~QueryMover() = default;
+
+  /// Edits the query of the call's token number `token`. Returns how many positions beyond its own
+  /// it may see, such that later tokens never see less far.
+  virtual std::int64_t move(std::int64_t token, float* query) const = 0;
+};
+
+/// Folds every query's softmax into its lane's kTally.
+void tally_attention(const LayerRef& ref, const Queries& queries, Reduction reduction,
+                     const QueryMover* mover);
+
+/// A lane's kTally. Tokens that no query has seen keep their score of 0.
+void read_tally(const Lane& lane, std::span<float> scores);
+
+/// Folds `weights`, [pages][64] as Kernels::weigh gives them, into a score for each token held.
+void fold_page_weights(const Lane& lane, const float* weights, Reduction reduction, float* scores);
+
+}  // namespace tightkv::detail

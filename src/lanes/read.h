@@ -1,0 +1,45 @@
+// A lane's tokens as plain numbers, oldest first.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lanes/layer_ref.h"
+#include "tightkv/cache.h"
+
+namespace tightkv::detail {
+
+std::vector<std::int32_t> positions_of(const LayerConfig& config, const Lane& lane);
+
+/// Calls `visit(rows, count, index)` for each page: `count` rows of the side's width, of which the
+/// first is token number `index` of those held. Only one page is ever decoded at a time.
+template <class Visit>
+void for_each_decoded(const LayerRef& ref, const Lane& lane, Side side, const Visit& visit) {
+  const LaneFormat& format = ref.config.format;
+  Scratch scratch;
+  auto* rows = scratch.take<float>(std::size_t{kPageTokens} *
+                                   (side == Side::kKeys ? format.keys : format.values).width);
+  std::size_t index = 0;
+  for (const Page& page : lane.pages) {
+    ref.runtime.kernels.decode(PageView(format, page), side, rows);
+    visit(static_cast<const float*>(rows), int{page.count}, index);
+    index += page.count;
+  }
+}
+
+/// Calls `visit(row, index)` for each token held.
+template <class Visit>
+void for_each_token(const LayerRef& ref, const Lane& lane, Side side, const Visit& visit) {
+  const LaneFormat& format = ref.config.format;
+  const SideFormat& shape = side == Side::kKeys ? format.keys : format.values;
+  for_each_decoded(ref, lane, side, [&](const float* rows, int count, std::size_t index) {
+    for (int i = 0; i < count; ++i, rows += shape.width) {
+      visit(std::span<const float>(rows, shape.dim), index + i);
+    }
+  });
+}
+
+/// The tokens that the newest one can see.
+Tokens read_visible(const LayerRef& ref, const Lane& lane);
+
+}  // namespace tightkv::detail

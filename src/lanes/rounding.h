@@ -1,0 +1,19 @@
+// Query-aware rounding: a lane keeps the second moments of its queries, and its keys are rounded so
+// that their errors point where those queries do not.
+#pragma once
+
+#include "lanes/layer_ref.h"
+#include "lanes/queries.h"
+
+namespace tightkv::detail {
+
+/// Folds a sample of the queries into each lane's moments. The lanes must be under edit.
+void observe_for_rounding(const LayerRef& ref, const Queries& queries);
+
+/// Floats that `key_feedback` needs room for.
+std::size_t feedback_size(const LayerConfig& config);
+
+/// Fills `room` and returns it, as EncodeOptions::feedback; null if the lane has seen no queries.
+const float* key_feedback(const LayerRef& ref, const Lane& lane, float* room);
+
+}  // namespace tightkv::detail

@@ -1,0 +1,63 @@
+#include "lanes/schedule.h"
+
+#include <algorithm>
+
+#include "common/arithmetic.h"
+
+namespace tightkv::detail {
+namespace {
+
+// In Job's units, of which a core does about 4,000 a microsecond.
+constexpr std::int64_t kCostWorthAThread = 16'000;
+constexpr std::int64_t kCostWorthAnotherShare = 1'000'000;
+// More shares than threads let a fast thread make up for a slow one.
+constexpr std::int64_t kMostSharesPerThread = 32;
+
+std::int64_t cost_of(const Job& job, std::size_t pages) {
+  return static_cast<std::int64_t>(pages) * job.cost_per_page;
+}
+
+std::int64_t count_shares(std::int64_t cost, std::int64_t threads) {
+  if (cost < threads * kCostWorthAThread)
+    return std::max<std::int64_t>(cost / kCostWorthAThread, 1);
+  if (threads == 1) return 1;
+  return threads * std::clamp<std::int64_t>(cost / (threads * kCostWorthAnotherShare), 1,
+                                            kMostSharesPerThread);
+}
+
+}  // namespace
+
+Schedule make_schedule(std::span<const Job> jobs, int threads, Scratch& scratch) {
+  std::int64_t total = 0;
+  for (const Job& job : jobs) total += cost_of(job, job.pages);
+  const std::int64_t shares = count_shares(total, threads);
+  const std::int64_t share_cost = total / shares + 1;
+
+  auto* segments = scratch.take<Segment>(jobs.size() + shares);
+  auto* starts = scratch.take<std::size_t>(shares + 1);
+  std::size_t segment_count = 0;
+  std::size_t share_count = 0;
+  std::int64_t done = 0;
+  std::int64_t share_end = 0;
+  for (std::size_t index = 0; index < jobs.size(); ++index) {
+    const Job& job = jobs[index];
+    // Splitting a job costs a merge, which a small one is not worth.
+    const bool splittable = cost_of(job, job.pages) > share_cost / 8;
+    std::size_t begin = 0;
+    do {
+      if (done >= share_end) {
+        starts[share_count++] = segment_count;
+        share_end = (done / share_cost + 1) * share_cost;
+      }
+      const auto room = static_cast<std::size_t>(ceil_div(share_end - done, job.cost_per_page));
+      const std::size_t end = splittable ? std::min(job.pages, begin + room) : job.pages;
+      segments[segment_count++] = {index, begin, end};
+      done += cost_of(job, end - begin);
+      begin = end;
+    } while (begin < job.pages);
+  }
+  starts[share_count] = segment_count;
+  return {{segments, segment_count}, {starts, share_count + 1}};
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,117 @@
+#include "lanes/write.h"
+
+#include <atomic>
+#include <cstring>
+
+namespace tightkv::detail {
+namespace {
+
+constexpr std::int64_t kValuesWorthThreads = 1 << 16;
+
+/// Tokens of one head that go to one page.
+struct Placement {
+  Page page;
+  int head;
+  int slot;
+  std::int64_t token;
+  int count;
+};
+
+/// Gives the lane its own copy of its last page, in a new shape.
+void reshape_tail(const LayerRef& ref, Page& tail, const Page& shape) {
+  const LaneFormat& format = ref.config.format;
+  const bool same = shape.capacity == tail.capacity && shape.listed == tail.listed;
+  NewPage copy(ref.runtime.pool, format, shape, !same);
+  if (same) {
+    std::memcpy(copy.page.data, tail.data, PageLayout(format, tail).bytes);
+  } else {
+    const PageView from(format, tail);
+    const PageView to(format, copy.page);
+    for (int slot = 0; slot < tail.count; ++slot) {
+      copy_token(from, slot, to, slot);
+      if (to.listed) to.positions[slot] = from.position(slot);
+    }
+  }
+  copy.replace(tail, ref.runtime.pool);
+}
+
+/// Claims slots for up to `tokens` tokens from `position` on, in the lane's last page or a new one.
+Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, std::int64_t tokens) {
+  const std::int64_t sinks = ref.config.sinks;
+  const bool extends = !lane.pages.empty() && !lane.pages.back().sealed() &&
+                       lane.pages.back().count < kPageTokens &&
+                       (lane.pages.back().first < sinks) == (position < sinks);
+  Page shape = extends ? lane.pages.back() : Page{.first = static_cast<std::int32_t>(position)};
+  const int slot = shape.count;
+  int room = kPageTokens - slot;
+  if (position < sinks) room = static_cast<int>(std::min<std::int64_t>(room, sinks - position));
+  const auto count = static_cast<int>(std::min<std::int64_t>(room, tokens));
+  shape.capacity = round_up(slot + room, kCapacityStep);
+
+  if (extends) {
+    Page& tail = lane.pages.back();
+    shape.listed = tail.listed || tail.last != position - 1;
+    if (shape.capacity != tail.capacity || shape.listed != tail.listed ||
+        ref.runtime.pool.shared(tail.data)) {
+      reshape_tail(ref, tail, shape);
+    }
+  } else {
+    // Zeros, because kernels multiply unused slots before masking them, and denormals are slow.
+    NewPage fresh(ref.runtime.pool, ref.config.format, shape, count < shape.capacity);
+    lane.pages.push_back(fresh.page);
+    fresh.hand_over();
+  }
+
+  Page& page = lane.pages.back();
+  if (page.listed) {
+    const PageView view(ref.config.format, page);
+    for (int i = 0; i < count; ++i) {
+      view.positions[slot + i] = static_cast<std::int32_t>(position + i);
+    }
+  }
+  page.count += count;
+  page.last = static_cast<std::int32_t>(position + count - 1);
+  lane.held += count;
+  return {page, 0, slot, 0, count};
+}
+
+}  // namespace
+
+bool write_tokens(Transaction& transaction, const LayerRef& ref, const Tensor& k, const Tensor& v) {
+  const LaneFormat& format = ref.config.format;
+  const std::int64_t tokens = k.shape[0];
+  Scratch scratch;
+  // Beside full pages: the page in use, the last of the sinks, and the last of all.
+  auto* placements = scratch.take<Placement>((tokens / kPageTokens + 3) * ref.config.heads);
+  std::size_t count = 0;
+  for (int head = 0; head < ref.config.heads; ++head) {
+    Lane& lane = ref.layer.lanes[head];
+    transaction.edit(lane, lane.pages.size() - (lane.pages.empty() ? 0 : 1));
+    for (std::int64_t token = 0; token < tokens;) {
+      Placement& placement = placements[count++];
+      placement = claim_slots(ref, lane, ref.layer.length + token, tokens - token);
+      placement.head = head;
+      placement.token = token;
+      token += placement.count;
+    }
+  }
+  transaction.edit(ref.layer);
+  ref.layer.length += tokens;
+
+  std::atomic<bool> valid = true;
+  const std::int64_t values = tokens * ref.config.heads * (format.keys.dim + format.values.dim);
+  ref.runtime.executor.run_if(values >= kValuesWorthThreads, count, [&](std::size_t i) {
+    const Placement& at = placements[i];
+    const PageView page(format, at.page);
+    for (const Side side : {Side::kKeys, Side::kValues}) {
+      const Tensor part = slice_of(side == Side::kKeys ? k : v, at.token, at.count);
+      if (ref.runtime.kernels.store_tokens(part, at.head, side, page, at.slot) >=
+          overflow_of(format.dtype)) {
+        valid = false;
+      }
+    }
+  });
+  return valid;
+}
+
+}  // namespace tightkv::detail
