@@ -1,0 +1,11 @@
+// The parts of `tightkv._core`. Bindings only translate; the C++ library decides.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tightkv::python {
+
+void bind_options(nanobind::module_& module);
+void bind_cache(nanobind::module_& module);
+
+}  // namespace tightkv::python

@@ -1,0 +1,21 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "tightkv/errors.h"
+#include "tightkv/isa.h"
+
+NB_MODULE(_core, module) {
+  // Objects that a program keeps in globals outlive the module, and are no leak.
+  nanobind::set_leak_warnings(false);
+  const nanobind::exception<tightkv::CacheFull> full(module, "CacheFull", PyExc_MemoryError);
+  full.attr("__module__") = "tightkv";
+  full.attr("__doc__") = "The call would take `stats().bytes` above `max_bytes`.";
+
+  module.def("isa", &tightkv::isa,
+             "The instruction set that new caches use. The variable TIGHTKV_ISA forces one.");
+  module.def("supported_isas", &tightkv::supported_isas,
+             "The instruction sets that this CPU can run, fastest first.");
+  tightkv::python::bind_options(module);
+  tightkv::python::bind_cache(module);
+}

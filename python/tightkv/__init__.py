@@ -1,0 +1,10 @@
+"""A paged, quantized KV cache that attends straight from its compressed pages."""
+
+from tightkv._cache import Cache, Stats
+from tightkv._core import CacheFull, isa, supported_isas
+from tightkv._options import Policy, Rope
+from tightkv._sequence import Sequence
+
+__version__ = "0.1.0"
+
+__all__ = ["Cache", "CacheFull", "Policy", "Rope", "Sequence", "Stats", "isa", "supported_isas"]

@@ -1,0 +1,164 @@
+"""A pool of pages, and the settings that its sequences share."""
+
+from collections.abc import Iterable
+from collections.abc import Sequence as Listed
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+from numpy.typing import ArrayLike
+
+from tightkv import _convert, _core
+from tightkv._options import Policy, Rope, native_layers, native_policy
+from tightkv._sequence import Array, Sequence
+
+
+@dataclass(frozen=True)
+class Stats:
+    bytes: int
+    """Held for live sequences: pages, scales, positions, policy state. Shared pages count once."""
+    reserved_bytes: int
+    """Address space that the pool has taken to hold them."""
+    sequences: int
+
+
+class Cache:
+    """A KV cache for one model. Settings that take a list take one value per layer.
+
+    Args:
+        kv_heads, head_dim, value_dim: The shapes; `value_dim` defaults to `head_dim`.
+        format, value_format: How older tokens are stored: "exact", "int8", "int4", "int3", "int2".
+        dtype: The type of exact tokens: "float16", "bfloat16" or "float32".
+        recent: At least this many newest tokens stay exact, and no policy evicts them.
+        sinks: The first tokens stay exact and visible for good: 4, or 0 on a layer with a window.
+        window: A query sees this many last tokens, its own included, plus the sinks.
+        policy: What scores tokens for eviction. With none, `evict` uses "keydiff".
+        budget: Tokens per head to evict down to, on average over the layers without a window.
+        rope: The model's rotary embedding, for what needs it. Keys and queries arrive rotated.
+        shift_sinks: Attention places the sinks just before the window.
+        threads: By default OpenMP's count.
+        max_bytes: A call that would take `stats().bytes` above it raises `CacheFull`.
+        identity: Names the model.
+    """
+
+    def __init__(
+        self,
+        layers: int,
+        kv_heads: int | Listed[int],
+        head_dim: int | Listed[int],
+        *,
+        value_dim: int | Listed[int | None] | None = None,
+        format: str | Listed[str] = "int8",
+        value_format: str | Listed[str | None] | None = None,
+        dtype: str = "float16",
+        recent: int | Listed[int] = 128,
+        sinks: int | Listed[int | None] | None = None,
+        window: int | Listed[int | None] | None = None,
+        policy: str | Policy | None = None,
+        budget: int | None = None,
+        rope: Rope | Listed[Rope | None] | None = None,
+        shift_sinks: bool = False,
+        threads: int | None = None,
+        max_bytes: int | None = None,
+        identity: str = "",
+    ) -> None:
+        max_bytes = _convert.optional_whole("max_bytes", max_bytes, 64)
+        if max_bytes is not None and max_bytes < 0:
+            raise ValueError(f"max_bytes is {max_bytes}; pass 0 or more, or None for no limit")
+        options = _core.CacheOptions(
+            layers=native_layers(
+                layers,
+                kv_heads=kv_heads,
+                head_dim=head_dim,
+                value_dim=value_dim,
+                format=format,
+                value_format=value_format,
+                recent=recent,
+                sinks=sinks,
+                window=window,
+                rope=rope,
+            ),
+            dtype=_convert.text("dtype", dtype),
+            policy=native_policy(policy),
+            budget=_convert.optional_whole("budget", budget, 64),
+            shift_sinks=bool(shift_sinks),
+            threads=_convert.optional_whole("threads", threads),
+            max_bytes=max_bytes,
+            identity=_convert.text("identity", identity),
+        )
+        self._native = _core.Cache(options)
+
+    def sequence(self) -> Sequence:
+        """A new, empty sequence."""
+        return Sequence(self._native, self._native.sequence())
+
+    @overload
+    def attend(
+        self,
+        layer: int,
+        seqs: Iterable[Sequence],
+        q: Array,
+        k: Any,
+        v: Any,
+        lengths: Iterable[int],
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: ArrayLike | None = None,
+        return_lse: Literal[False] = False,
+        out: Array | None = None,
+    ) -> Array: ...
+
+    @overload
+    def attend(
+        self,
+        layer: int,
+        seqs: Iterable[Sequence],
+        q: Array,
+        k: Any,
+        v: Any,
+        lengths: Iterable[int],
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: ArrayLike | None = None,
+        return_lse: Literal[True],
+        out: Array | None = None,
+    ) -> tuple[Array, Array]: ...
+
+    def attend(
+        self,
+        layer: int,
+        seqs: Iterable[Sequence],
+        q: Any,
+        k: Any,
+        v: Any,
+        lengths: Iterable[int],
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: ArrayLike | None = None,
+        return_lse: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """`Sequence.attend` for several sequences, with `lengths[i]` tokens each, concatenated."""
+        natives = []
+        for seq in seqs:
+            if not isinstance(seq, Sequence):
+                raise TypeError(f"seqs holds a {type(seq).__name__}; pass sequences of this cache")
+            natives.append(seq._native)
+        counts = [_convert.whole("a length", length, 64) for length in lengths]
+        options = _convert.attention_options(scale, softcap, sink_logits)
+        return self._native.attend(
+            _convert.whole("layer", layer),
+            natives,
+            q,
+            k,
+            v,
+            counts,
+            *options,
+            bool(return_lse),
+            out,
+        )
+
+    def stats(self) -> Stats:
+        return Stats(*self._native.stats())
