@@ -16,9 +16,11 @@ constexpr int rotation_block(int width) {
 }
 
 /// Part of the storage format: the top bit of successive states of a 64-bit congruential generator.
+/// The seed is one under which a constant token, a common input, quantizes well at the usual
+/// widths.
 alignas(64) inline constexpr auto kRotationSigns = [] {
   std::array<std::array<float, kMaxHeadDim>, 2> signs{};
-  std::uint64_t state = 1;
+  std::uint64_t state = 5919;
   for (auto& row : signs) {
     for (float& sign : row) {
       state = state * 6364136223846793005ULL + 1442695040888963407ULL;
