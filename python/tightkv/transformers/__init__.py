@@ -1,0 +1,6 @@
+"""tightkv for Hugging Face Transformers: a drop-in cache, and a document to put questions to."""
+
+from tightkv.transformers._cache import TightCache
+from tightkv.transformers._context import Context
+
+__all__ = ["Context", "TightCache"]

@@ -1,0 +1,58 @@
+"""Models whose RoPE frequencies switch at token 32."""
+
+import pytest
+import torch
+
+from tightkv.transformers import TightCache
+from tiny_models import random_ids, tiny_model
+
+SWITCH = 32
+
+
+def dynamic_llama():
+    rope = {"rope_type": "dynamic", "rope_theta": 10_000.0, "factor": 4.0}
+    return tiny_model(max_position_embeddings=SWITCH, rope_parameters=rope)
+
+
+def longrope_phi3():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    return tiny_model("phi3", original_max_position_embeddings=SWITCH, rope_parameters=rope)
+
+
+@pytest.mark.parametrize("make_model", [dynamic_llama, longrope_phi3])
+@pytest.mark.parametrize("prompt", [20, 40], ids=["crossing the switch", "starting beyond it"])
+def test_logits_match_the_stock_caches(make_model, prompt):
+    options = {"max_new_tokens": 24, "output_logits": True, "return_dict_in_generate": True}
+    expected = make_model().generate(random_ids(prompt), **options)
+    model = make_model()
+    cache = TightCache(model, format="exact")
+    actual = model.generate(random_ids(prompt), past_key_values=cache, **options)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=3e-4, rtol=0)
+    assert cache.get_seq_length() == prompt + 23
+
+
+def test_phi3_is_refused_where_it_would_start_again_from_part_of_the_conversation():
+    model = longrope_phi3()
+    cache = TightCache(model)
+    model(random_ids(10), past_key_values=cache)
+    with pytest.raises(ValueError, match=r"'phi3'.*stale"):
+        model.generate(
+            random_ids(40), attention_mask=torch.ones(1, 50), past_key_values=cache, max_length=45
+        )
+    assert cache.get_seq_length() == 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"policy": "echo"}, {"window": 8, "sinks": 2, "shift_sinks": True}]
+)
+@pytest.mark.parametrize(
+    ("make_model", "reason"),
+    [
+        (dynamic_llama, "'dynamic' RoPE"),
+        (longrope_phi3, "'longrope' RoPE"),
+        (lambda: tiny_model("gpt2"), "no RoPE"),
+    ],
+)
+def test_what_needs_fixed_frequencies_is_refused_by_name(make_model, reason, options):
+    with pytest.raises(ValueError, match=reason):
+        TightCache(make_model(), **options)
