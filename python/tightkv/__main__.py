@@ -1,0 +1,7 @@
+"""`python -m tightkv`, the same as the `tightkv` command."""
+
+import sys
+
+from tightkv.cli import main
+
+sys.exit(main())

@@ -1,0 +1,63 @@
+"""The `tightkv` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`, whose docstring is
+its help. They import heavy packages inside `run`, so that `--help` is quick and needs none.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from tightkv.cli import ask, evaluate
+
+COMMANDS = {
+    "ask": ask,
+    "eval": evaluate,
+}
+
+# The extra that installs each optional package.
+_EXTRAS = dict.fromkeys(["matplotlib", "rich", "torch", "transformers"], "transformers")
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. Bad input gets one line, not a traceback."""
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        COMMANDS[arguments.command].run(arguments)
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS:
+            raise
+        remedy = f"pip install 'tightkv[{_EXTRAS[package]}]'"
+        return _fail(arguments.command, f"{package} is not installed; run: {remedy}")
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, MemoryError) as error:
+        return _fail(arguments.command, str(error) or "out of memory")
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tightkv", description="A paged, quantized KV cache.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        )
+    if not argv or argv[0] not in COMMANDS:
+        return parser.parse_args(argv)  # Prints help or an error.
+    # Only a command's own parser can take positional arguments on both sides of its options.
+    command_parser = subparsers.choices[argv[0]]
+    return command_parser.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+
+
+def _fail(command: str, message: str) -> int:
+    print(f"tightkv {command}: {' '.join(message.splitlines())}", file=sys.stderr)
+    return 1

@@ -1,0 +1,40 @@
+"""Arguments that several commands share."""
+
+import argparse
+
+FORMATS = ("exact", "int8", "int4", "int3", "int2")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a name on the Hugging Face hub, or a folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="the type of the model's weights (default: %(default)s)",
+    )
+
+
+def fraction(text: str) -> float:
+    value = float(text)
+    if not 0 < value <= 1:
+        raise argparse.ArgumentTypeError(f"got {text}, expected a fraction in (0, 1], such as 0.25")
+    return value
+
+
+def count(text: str) -> int:
+    return _at_least(0, int(text))
+
+
+def positive(text: str) -> int:
+    return _at_least(1, int(text))
+
+
+def _at_least(least: int, value: int) -> int:
+    if value < least:
+        raise argparse.ArgumentTypeError(f"got {value}, expected {least} or more")
+    return value

@@ -1,0 +1,1 @@
+"""The measurements behind `tightkv eval`. The command is the stable interface, not this package."""
