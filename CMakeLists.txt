@@ -41,6 +41,8 @@ if(TIGHTKV_OPENMP)
   endif()
 endif()
 
+include(cmake/package.cmake)
+
 if(TIGHTKV_PYTHON)
   add_subdirectory(python/bindings)
 endif()

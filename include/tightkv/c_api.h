@@ -1,0 +1,224 @@
+// The C interface: C99, and a stable ABI. Each function does what its namesake in cache.h does.
+//
+// A function that fails changes nothing, and `tkv_last_error` says why.
+//
+// A struct that starts with `size` may gain fields. Start from its TKV_*_INIT, which sets `size`
+// and the defaults, and a program keeps working with later versions of the library.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "tightkv/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum tkv_status {
+  TKV_OK = 0,
+  TKV_INVALID_ARGUMENT = 1,
+  TKV_CACHE_FULL = 2,     ///< The call would pass `max_bytes`.
+  TKV_OUT_OF_MEMORY = 3,  ///< The machine, or the embedder's allocator, has no more.
+  TKV_BAD_SNAPSHOT = 4,
+  TKV_SYSTEM_ERROR = 5,  ///< The operating system or a device refused something.
+  TKV_INTERNAL_ERROR = 6
+} tkv_status;
+
+/// The message of this thread's latest failure, valid until its next one. Never null.
+TIGHTKV_API const char* tkv_last_error(void);
+
+/// Such as "0.1.0".
+TIGHTKV_API const char* tkv_version(void);
+
+/// The instruction set that new caches use. The name is never freed.
+TIGHTKV_API tkv_status tkv_isa(const char** name);
+
+/// Those that this CPU can run, fastest first; null after the last.
+TIGHTKV_API const char* tkv_supported_isa(size_t index);
+
+/// Leaves an integer option to the library.
+#define TKV_DEFAULT (-1)
+
+typedef int32_t tkv_dtype;
+enum { TKV_FLOAT32 = 0, TKV_FLOAT16 = 1, TKV_BFLOAT16 = 2 };
+
+typedef int32_t tkv_format;
+enum { TKV_EXACT = 0, TKV_INT8 = 1, TKV_INT4 = 2, TKV_INT3 = 3, TKV_INT2 = 4 };
+
+typedef int32_t tkv_share;
+enum { TKV_SHARE_HEAD = 0, TKV_SHARE_LAYER = 1, TKV_SHARE_MODEL = 2, TKV_SHARE_PYRAMID = 3 };
+
+/// A borrowed array, [tokens, heads, dim]. Strides count elements. Only outputs are written to.
+typedef struct tkv_tensor {
+  const void* data;
+  tkv_dtype dtype;
+  int64_t shape[3];
+  int64_t strides[3];
+} tkv_tensor;
+
+TIGHTKV_API tkv_tensor tkv_contiguous(const void* data, tkv_dtype dtype, int64_t tokens,
+                                      int64_t heads, int64_t dim);
+
+typedef struct tkv_floats {
+  const float* data;
+  size_t count;
+} tkv_floats;
+
+typedef struct tkv_layer_options {
+  size_t size;
+  int32_t kv_heads;
+  int32_t head_dim;
+  int32_t value_dim;
+  tkv_format format;
+  tkv_format value_format;
+  bool rope_interleaved;
+  int64_t recent;
+  int64_t sinks;
+  int64_t window;
+  const double* rope_inv_freq;  ///< [rope_pairs], or null.
+  size_t rope_pairs;
+} tkv_layer_options;
+
+#define TKV_LAYER_OPTIONS_INIT                                                               \
+  {                                                                                          \
+    sizeof(tkv_layer_options), 0, 0, TKV_DEFAULT, TKV_INT8, TKV_DEFAULT, false, TKV_DEFAULT, \
+        TKV_DEFAULT, TKV_DEFAULT, NULL, 0                                                    \
+  }
+
+/// Where pages come from, in slabs of 2 MiB or more. Set both functions or neither.
+typedef struct tkv_allocator {
+  void* (*allocate)(void* context, size_t bytes);  ///< Aligned to 64 bytes, or null.
+  void (*deallocate)(void* context, void* memory, size_t bytes);
+  void* context;
+} tkv_allocator;
+
+typedef void (*tkv_task)(void* argument, size_t index);
+
+/// The embedder's own threads, used instead of OpenMP.
+typedef struct tkv_parallel_for {
+  /// Calls `task(argument, i)` for every i below `count`, on any threads, and waits for them all.
+  void (*run)(void* context, size_t count, tkv_task task, void* argument);
+  void* context;
+} tkv_parallel_for;
+
+typedef struct tkv_policy_parameter {
+  const char* name;
+  double value;
+} tkv_policy_parameter;
+
+typedef struct tkv_cache_options {
+  size_t size;
+  const tkv_layer_options* layers;  ///< [layer_count]
+  size_t layer_count;
+  tkv_dtype dtype;
+  int32_t threads;
+  const char* policy;                             ///< Its name, or null.
+  const tkv_policy_parameter* policy_parameters;  ///< [policy_parameter_count]
+  size_t policy_parameter_count;
+  tkv_share policy_share;
+  bool shift_sinks;
+  int64_t budget;
+  int64_t max_bytes;
+  const char* identity;  ///< Or null.
+  tkv_allocator allocator;
+  tkv_parallel_for parallel_for;
+} tkv_cache_options;
+
+#define TKV_CACHE_OPTIONS_INIT                                                                \
+  {                                                                                           \
+    sizeof(tkv_cache_options), NULL, 0, TKV_FLOAT16, TKV_DEFAULT, NULL, NULL, 0, TKV_DEFAULT, \
+        false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {                          \
+      NULL, NULL                                                                              \
+    }                                                                                         \
+  }
+
+typedef struct tkv_attend_options {
+  size_t size;
+  float scale;             ///< 0 for 1 / sqrt(head_dim).
+  float softcap;           ///< 0 for none.
+  tkv_floats sink_logits;  ///< [query heads], or empty.
+  float* lse;              ///< Receives [tokens][query heads], if `lse_count` is not 0.
+  size_t lse_count;
+} tkv_attend_options;
+
+#define TKV_ATTEND_OPTIONS_INIT \
+  { sizeof(tkv_attend_options), 0, 0, {NULL, 0}, NULL, 0 }
+
+typedef struct tkv_stats {
+  size_t size;
+  size_t bytes;
+  size_t reserved_bytes;
+  size_t sequences;
+} tkv_stats;
+
+#define TKV_STATS_INIT \
+  { sizeof(tkv_stats), 0, 0, 0 }
+
+typedef struct tkv_cache tkv_cache;
+typedef struct tkv_sequence tkv_sequence;
+
+/// The options are copied; the contexts of their callbacks must outlive the cache's sequences.
+TIGHTKV_API tkv_status tkv_cache_create(const tkv_cache_options* options, tkv_cache** cache);
+
+/// Its sequences stay usable. Destroying null does nothing, for every kind of handle.
+TIGHTKV_API void tkv_cache_destroy(tkv_cache* cache);
+
+TIGHTKV_API tkv_status tkv_cache_stats(const tkv_cache* cache, tkv_stats* stats);
+
+/// Appends and attends for `count` sequences, whose tokens are concatenated, `lengths[i]` each.
+TIGHTKV_API tkv_status tkv_cache_attend(const tkv_cache* cache, int32_t layer,
+                                        tkv_sequence* const* sequences, const int64_t* lengths,
+                                        size_t count, const tkv_tensor* q, const tkv_tensor* k,
+                                        const tkv_tensor* v, const tkv_tensor* out,
+                                        const tkv_attend_options* options);
+
+TIGHTKV_API tkv_status tkv_sequence_create(const tkv_cache* cache, tkv_sequence** sequence);
+TIGHTKV_API tkv_status tkv_sequence_fork(const tkv_sequence* sequence, tkv_sequence** fork);
+TIGHTKV_API void tkv_sequence_destroy(tkv_sequence* sequence);
+
+/// Stores `k` and `v`, and attends causally. If both are null, the queries belong to the last
+/// tokens appended. `options` may be null.
+TIGHTKV_API tkv_status tkv_sequence_attend(tkv_sequence* sequence, int32_t layer,
+                                           const tkv_tensor* q, const tkv_tensor* k,
+                                           const tkv_tensor* v, const tkv_tensor* out,
+                                           const tkv_attend_options* options);
+
+TIGHTKV_API tkv_status tkv_sequence_append(tkv_sequence* sequence, int32_t layer,
+                                           const tkv_tensor* k, const tkv_tensor* v);
+
+TIGHTKV_API tkv_status tkv_sequence_length(const tkv_sequence* sequence, int32_t layer,
+                                           int64_t* length);
+
+/// Sets `count` to the tokens that the newest one can see, and copies them to each array that is
+/// not null: [capacity], [capacity][head_dim] and [capacity][value_dim]. A capacity of the layer's
+/// length is always enough.
+TIGHTKV_API tkv_status tkv_sequence_read(const tkv_sequence* sequence, int32_t layer, int32_t head,
+                                         size_t capacity, int64_t* positions, float* keys,
+                                         float* values, size_t* count);
+
+/// The same for the policy's score of each token held.
+TIGHTKV_API tkv_status tkv_sequence_scores(const tkv_sequence* sequence, int32_t layer,
+                                           int32_t head, size_t capacity, float* scores,
+                                           size_t* count);
+
+TIGHTKV_API tkv_status tkv_sequence_truncate(tkv_sequence* sequence, int64_t length);
+TIGHTKV_API tkv_status tkv_sequence_rollback(tkv_sequence* sequence, int64_t tokens);
+
+TIGHTKV_API tkv_status tkv_sequence_retain(tkv_sequence* sequence, int32_t layer, int32_t head,
+                                           const int64_t* positions, size_t count);
+
+TIGHTKV_API tkv_status tkv_sequence_protect(tkv_sequence* sequence, const int64_t* positions,
+                                            size_t count);
+
+/// `share` may be TKV_DEFAULT.
+TIGHTKV_API tkv_status tkv_sequence_evict(tkv_sequence* sequence, double keep, tkv_share share);
+
+/// Evicts by the caller's scores: one entry for each KV head of each layer, layer after layer.
+TIGHTKV_API tkv_status tkv_sequence_evict_by(tkv_sequence* sequence, double keep, tkv_share share,
+                                             const tkv_floats* scores, size_t count);
+
+#ifdef __cplusplus
+}
+#endif

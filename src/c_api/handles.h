@@ -1,0 +1,13 @@
+// What stands behind the C interface's opaque pointers.
+#pragma once
+
+#include "tightkv/c_api.h"
+#include "tightkv/cache.h"
+
+struct tkv_cache {
+  tightkv::Cache cache;
+};
+
+struct tkv_sequence {
+  tightkv::Sequence sequence;
+};
