@@ -1,0 +1,26 @@
+# GoogleTest: from its sources if TIGHTKV_GTEST_SOURCE names them, as a cross build needs; else the
+# installed one; else downloaded.
+set(TIGHTKV_GTEST_SOURCE "" CACHE PATH "GoogleTest's sources")
+set(BUILD_GMOCK OFF)
+set(INSTALL_GTEST OFF)
+if(TIGHTKV_GTEST_SOURCE)
+  add_subdirectory(${TIGHTKV_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    include(FetchContent)
+    FetchContent_Declare(googletest
+      GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(googletest)
+  endif()
+endif()
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(tightkv_tests ${test_sources} allocation_hooks.cpp main.cpp)
+target_include_directories(tightkv_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
+target_compile_definitions(tightkv_tests PRIVATE TIGHTKV_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_compile_options(tightkv_tests PRIVATE -O1)  # Compiling the tests takes longer than running them.
+target_link_libraries(tightkv_tests PRIVATE tightkv GTest::gtest)
+tightkv_warnings(tightkv_tests)
+
+add_test(NAME tightkv_tests COMMAND tightkv_tests --gtest_brief=1)

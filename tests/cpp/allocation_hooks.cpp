@@ -1,0 +1,33 @@
+#include "allocation_hooks.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdlib>
+#include <new>
+
+namespace {
+
+void* allocate(std::size_t bytes, std::size_t alignment) noexcept {
+  if (++tightkv::test::allocations == tightkv::test::failing_allocation) return nullptr;
+  void* memory = nullptr;
+  return posix_memalign(&memory, std::max(alignment, alignof(std::max_align_t)), bytes) == 0
+             ? memory
+             : nullptr;
+}
+
+void* checked(void* memory) {
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+
+}  // namespace
+
+void* operator new(std::size_t bytes) { return checked(allocate(bytes, 1)); }
+void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept { return allocate(bytes, 1); }
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  return checked(allocate(bytes, static_cast<std::size_t>(alignment)));
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { std::free(memory); }

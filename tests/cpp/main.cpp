@@ -1,0 +1,20 @@
+// Runs every test once on each instruction set that this CPU has, or on the one in TIGHTKV_ISA.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <string>
+
+#include "tightkv/isa.h"
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  if (std::getenv("TIGHTKV_ISA") != nullptr) return RUN_ALL_TESTS();
+  int failures = 0;
+  for (const std::string_view isa : tightkv::supported_isas()) {
+    setenv("TIGHTKV_ISA", std::string(isa).c_str(), 1);
+    std::cout << "Instruction set: " << tightkv::isa() << std::endl;
+    failures += RUN_ALL_TESTS();
+  }
+  return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}
