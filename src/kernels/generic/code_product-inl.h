@@ -16,19 +16,30 @@ struct ByteRows {
   }
 };
 
-/// Rounds `depth` floats of magnitude at most `peak`. Returns lanes that add up to the integers'
-/// sum.
-TIGHTKV_INLINE Floats round_to_bytes(const float* row, int depth, float peak, std::int8_t* bytes,
-                                     float& step) {
-  step = std::max(peak, kTiny) * (1.0F / 127);
-  const float density = 1 / step;
-  Words sum{};  // Unsigned, since NaN rounds to anything.
-  for (int i = 0; i < depth; i += kLanes) {
-    const Ints rounded = round_to_ints(load(row + i) * density);
-    store_bytes(bytes + i, rounded);
-    sum += Words(rounded);
+/// Rounds rows of `vectors` vectors each. `peaks` has lanes that reach each row's largest
+/// magnitude.
+template <int kRows>
+TIGHTKV_INLINE void round_to_bytes(const Floats* rows, Index vectors, Floats (&peaks)[kRows],
+                                   const ByteRows& to) {
+  reduce_each<Reduction::kMax>(peaks);
+  Floats sums[kRows];
+  TIGHTKV_UNROLL
+  for (Index r = 0; r < kRows; ++r) {
+    const float peak = std::max(first_lane(peaks[r]), kTiny);
+    to.steps[r] = peak * (1.0F / 127);
+    const Floats density = splat(127 / peak);
+    Words sum{};  // Unsigned, since NaN rounds to anything.
+    TIGHTKV_UNROLL
+    for (Index v = 0; v < vectors; ++v) {
+      const Ints rounded = round_to_ints(rows[r * vectors + v] * density);
+      store_bytes(to.bytes + (r * vectors + v) * kLanes, rounded);
+      sum += Words(rounded);
+    }
+    sums[r] = to_floats(Ints(sum));
   }
-  return to_floats(Ints(sum));
+  reduce_each<Reduction::kSum>(sums);
+  TIGHTKV_UNROLL
+  for (int r = 0; r < kRows; ++r) to.sums[r] = first_lane(sums[r]);
 }
 
 /// out[rows][columns] = a[rows][depth] * levels[depth][columns]
@@ -47,16 +58,18 @@ TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
   using Multiplier = Dot<kBits, kSide == Side::kKeys>;
   const Index depth = kSide == Side::kKeys ? p.depth : kPageTokens;
   const Index columns = kSide == Side::kKeys ? kPageTokens : p.columns;
-  const std::int8_t* a = p.a.bytes + row * depth;
+  const std::int8_t* a[kRows];
+  TIGHTKV_UNROLL
+  for (Index r = 0; r < kRows; ++r) a[r] = p.a.bytes + (row + r) * depth;
   const std::uint32_t* group = p.words + column;
   Ints totals[kRows][kVectors]{};
 #pragma GCC unroll 1
   for (Index first = 0; first < depth; first += kGroupCodes, group += kBits * columns) {
-    p.prefetcher->tick();
     Ints narrow[kRows][kVectors]{};
     auto& sums = Multiplier::kNarrow ? narrow : totals;
     TIGHTKV_UNROLL
     for (int quad = 0; quad < kGroupQuads; ++quad) {
+      if (quad % 4 == 0) p.prefetcher->tick();
       Words codes[kVectors];
       TIGHTKV_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
@@ -65,8 +78,7 @@ TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
       }
       TIGHTKV_UNROLL
       for (Index r = 0; r < kRows; ++r) {
-        const Words coefficients =
-            splat_word(load<std::uint32_t>(a + r * depth + first + Index{quad} * kQuadCodes));
+        const Words coefficients = splat_word(load<std::uint32_t>(a[r] + quad * kQuadCodes));
         TIGHTKV_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = Multiplier::add(sums[r][v], codes[v], coefficients);
@@ -74,6 +86,8 @@ TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
         }
       }
     }
+    TIGHTKV_UNROLL
+    for (const std::int8_t*& next : a) pin_pointer(next += kGroupCodes);
     if constexpr (Multiplier::kNarrow) {
       TIGHTKV_UNROLL
       for (int r = 0; r < kRows; ++r) {

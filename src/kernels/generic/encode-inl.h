@@ -124,7 +124,8 @@ inline void store_mean(const Floats* columns, int width, int tokens, float* mean
         sums[i] = mul_add(columns[vector * width + first + i], splat(share), sums[i]);
       }
     }
-    reduce_each<Reduction::kSum>(sums, 4, mean + first);
+    reduce_each<Reduction::kSum>(sums);
+    for (int i = 0; i < 4; ++i) mean[first + i] = first_lane(sums[i]);
   }
   for (int i = 0; i < width; i += kLanes) store_as(DType::kBFloat16, anchor + i, load(mean + i));
 }

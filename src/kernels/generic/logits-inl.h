@@ -3,6 +3,66 @@
 /// Rows that pass through a page together. Their logits and the page stay in the first-level cache.
 constexpr int kBlockRows = 24;
 
+/// Rows whose logits for a page fit the registers together.
+constexpr int kStripRows = std::max(1, kLanes / 4);
+
+/// Calls `worker.strip<rows>(first, arguments...)` for strips that cover `rows` rows.
+template <int kRows = kStripRows, class Worker, class... Arguments>
+TIGHTKV_INLINE void for_each_strip(Worker& worker, int first, int rows,
+                                   const Arguments&... arguments) {
+  for (; first + kRows <= rows; first += kRows) worker.template strip<kRows>(first, arguments...);
+  if constexpr (kRows > 1) for_each_strip<kRows - 1>(worker, first, rows, arguments...);
+}
+
+template <int kCount>
+TIGHTKV_INLINE void copy_vectors(const Floats* from, Floats* to) {
+  TIGHTKV_UNROLL
+  for (int i = 0; i < kCount; ++i) to[i] = from[i];
+}
+
+/// Lanes that reach the largest of a row's 64 logits.
+TIGHTKV_INLINE Floats page_max(const Floats* logits) {
+  Floats top = logits[0];
+  TIGHTKV_UNROLL
+  for (int v = 1; v < kPageVectors; ++v) top = max(logits[v], top);
+  return top;
+}
+
+/// One side of a sealed page, with its per-token factors as floats.
+class SealedSide {
+ public:
+  explicit SealedSide(Scratch& scratch)
+      : gains_(scratch.take<Floats>(Index{kMaxAnchors} * kPageVectors)) {}
+
+  TIGHTKV_INLINE void open(const PageView& page, const SideView& side) {
+    anchors_ = side.anchors;
+    width_ = side.width;
+    for (Index v = 0; v < kPageVectors; ++v) {
+      scales[v] = load_as<DType::kBFloat16>(side.scales + v * kLanes);
+      gains_[v] = to_floats(load_bytes(side.gains + v * kLanes)) * kGainUnit;
+    }
+    if (page.anchors == 1) return;
+    for (Index v = 0; v < kPageVectors; ++v) {
+      const Ints ids = load_bytes(reinterpret_cast<std::int8_t*>(page.anchor_ids) + v * kLanes);
+      const Floats all = gains_[v];
+      for (int id = 0; id < page.anchors; ++id) {
+        gains_[Index{id} * kPageVectors + v] = ids == id ? all : Floats{};
+      }
+    }
+  }
+
+  /// [64]: each token's multiple of this anchor, 0 if it has another.
+  [[nodiscard]] const Floats* gains(Index id) const { return gains_ + id * kPageVectors; }
+  [[nodiscard]] const std::uint16_t* anchor(Index id) const { return anchors_ + id * width_; }
+
+  Floats scales[kPageVectors]{};
+
+ private:
+  Floats* gains_;
+  const std::uint16_t* anchors_ = nullptr;
+  int width_ = 0;
+};
+
 class LogitReader {
  public:
   LogitReader(const LaneFormat& format, const QueryRows& queries, Prefetcher& prefetcher,
@@ -10,12 +70,12 @@ class LogitReader {
       : queries_(queries),
         width_(format.keys.width),
         prefetcher_(prefetcher),
-        keys_(width_, scratch),
+        keys_(scratch),
         rotated_(scratch.take<float>(Index{queries.count} * width_)),
         rounded_{scratch.take<std::int8_t>(Index{queries.count} * width_),
                  scratch.take<float>(queries.count), scratch.take<float>(queries.count)} {}
 
-  /// Call for each page, before `read`.
+  /// Call for each page, before the two steps below.
   TIGHTKV_INLINE void open(const PageView& page) {
     if (page.keys.bits == 0) return;
     if (!std::exchange(queries_rounded_, true)) round_queries();
@@ -26,25 +86,34 @@ class LogitReader {
     return page.first <= queries_.newest[row + rows - 1] && page.last >= oldest(row);
   }
 
-  /// Writes `logits`, [rows][64], with -infinity where a query sees no token.
-  TIGHTKV_INLINE void read(const PageView& page, int row, int rows, float* logits) {
+  /// The first step towards the logits of a block of rows. `products`: [rows][64].
+  TIGHTKV_INLINE void multiply(const PageView& page, int row, int rows, Floats* products) {
+    auto* out = reinterpret_cast<float*>(products);
     if (page.keys.bits == 0) {
       const int seen = page.count_before(std::int64_t{queries_.newest[row + rows - 1]} + 1);
-      float_product(
-          {queries_.data + Index{row} * width_, width_, page.keys.matrix, page.capacity, logits,
-           kPageTokens, width_, round_up(seen, kCapacityStep), false, &prefetcher_},
-          rows, page.dtype);
+      float_product({queries_.data + Index{row} * width_, width_, page.keys.matrix, page.capacity,
+                     out, kPageTokens, width_, round_up(seen, kCapacityStep), false, &prefetcher_},
+                    rows, page.dtype);
     } else {
-      code_product<Side::kKeys>({rounded_.from(row, width_), page.keys.words(), width_, kPageTokens,
-                                 logits, &prefetcher_},
-                                rows, page.keys.bits);
-      add_anchors(page.anchors, row, rows, as_vectors(logits));
+      code_product<Side::kKeys>(
+          {rounded_.from(row, width_), page.keys.words(), width_, kPageTokens, out, &prefetcher_},
+          rows, page.keys.bits);
     }
-    if (queries_.softcap != 0) cap(rows, as_vectors(logits));
-    if (page.count < kPageTokens || page.last > queries_.newest[row] ||
-        page.first < oldest(row + rows - 1)) {
-      mask(page, row, rows, as_vectors(logits));
-    }
+    irregular_ = queries_.softcap != 0 || page.count < kPageTokens ||
+                 page.last > queries_.newest[row] || page.first < oldest(row + rows - 1);
+  }
+
+  /// The second step, for some of the block's rows. Overwrites their `products`. Logits are
+  /// -infinity where a query sees no token.
+  template <int kRows>
+  TIGHTKV_INLINE void finish(const PageView& page, int row, Floats* products,
+                             Floats (&logits)[kRows * kPageVectors]) {
+    copy_vectors<kRows * kPageVectors>(products, logits);
+    if (page.keys.bits != 0) add_anchors<kRows>(page.anchors, row, logits);
+    if (!irregular_) return;
+    copy_vectors<kRows * kPageVectors>(logits, products);
+    cap_and_mask(page, row, kRows, products);
+    copy_vectors<kRows * kPageVectors>(products, logits);
   }
 
  private:
@@ -52,54 +121,51 @@ class LogitReader {
     return queries_.window == 0 ? 0 : queries_.newest[row] - queries_.window + 1;
   }
 
-  void round_queries() {
+  [[gnu::noinline]] void round_queries() {
     std::copy_n(queries_.data, Index{queries_.count} * width_, rotated_);
     for (Index row = 0; row < queries_.count; ++row) {
       float* query = rotated_ + row * width_;
       rotate<Shape::kRow>(as_vectors(query), width_, 1 / kHeadroom);
-      rounded_.sums[row] = reduce<Reduction::kSum>(
-          round_to_bytes(query, width_, largest_magnitude(query, width_),
-                         rounded_.bytes + row * width_, rounded_.steps[row]));
+      Floats peak[]{splat(largest_magnitude(query, width_))};
+      round_to_bytes(as_vectors(query), width_ / kLanes, peak, rounded_.from(row, width_));
     }
   }
 
   /// Applies the scales, and adds the anchors' part. That can dwarf the rest, so it uses the
   /// unrounded query.
-  TIGHTKV_INLINE void add_anchors(int anchors, Index row, int rows, Floats* logits) {
-    const int width = width_;
+  template <int kRows>
+  TIGHTKV_INLINE void add_anchors(int anchors, Index row, Floats* logits) {
+    TIGHTKV_UNROLL
+    for (int i = 0; i < kRows * kPageVectors; ++i) logits[i] *= keys_.scales[i % kPageVectors];
+    const Index width = width_;
+    const float* queries = rotated_ + row * width;
     for (int id = 0; id < anchors; ++id) {
-      const float* anchor = keys_.anchor(id);
-      for (int r = 0; r < rows; ++r) {
-        const float* query = rotated_ + (row + r) * width;
-        Floats even{};
-        Floats odd{};
-        for (int i = 0; i < width; i += 2 * kLanes) {
-          even = mul_add(load(query + i), load(anchor + i), even);
-          odd = mul_add(load(query + i + kLanes), load(anchor + i + kLanes), odd);
-        }
-        partial_[r] = even + odd;
-      }
       prefetcher_.tick();
-      reduce_each<Reduction::kSum>(partial_, rows, dots_);
-      const Floats* gains = keys_.gains(id);
-      const Floats* scales = keys_.scales;
-      for (Index r = 0; r < rows; ++r) {
-        const Floats dot = splat(dots_[r]);
+      const std::uint16_t* anchor = keys_.anchor(id);
+      Floats dots[kRows]{};
+      for (Index first = 0; first < width; first += kGroupCodes) {
         TIGHTKV_UNROLL
-        for (int v = 0; v < kPageVectors; ++v) {
-          Floats& logit = logits[r * kPageVectors + v];
-          logit = mul_add(gains[v], dot, id == 0 ? logit * scales[v] : logit);
+        for (Index i = first; i < first + kGroupCodes; i += kLanes) {
+          const Floats part = load_as<DType::kBFloat16>(anchor + i);
+          TIGHTKV_UNROLL
+          for (int r = 0; r < kRows; ++r)
+            dots[r] = mul_add(load(queries + r * width + i), part, dots[r]);
         }
+      }
+      reduce_each<Reduction::kSum>(dots);
+      const Floats* gains = keys_.gains(id);
+      TIGHTKV_UNROLL
+      for (int i = 0; i < kRows * kPageVectors; ++i) {
+        logits[i] = mul_add(gains[i % kPageVectors], dots[i / kPageVectors], logits[i]);
       }
     }
   }
 
-  void cap(int rows, Floats* logits) const {
-    const float cap = queries_.softcap;
-    for (int i = 0; i < rows * kPageVectors; ++i) logits[i] = tanh(logits[i] / cap) * cap;
-  }
-
-  void mask(const PageView& page, int row, int rows, Floats* logits) const {
+  [[gnu::noinline]] void cap_and_mask(const PageView& page, int row, int rows,
+                                      Floats* logits) const {
+    if (const float cap = queries_.softcap; cap != 0) {
+      for (int i = 0; i < rows * kPageVectors; ++i) logits[i] = tanh(logits[i] * (1 / cap)) * cap;
+    }
     for (int r = 0; r < rows; ++r) {
       const auto begin = static_cast<float>(page.count_before(oldest(row + r)));
       const auto end =
@@ -112,11 +178,10 @@ class LogitReader {
     }
   }
 
-  Floats partial_[kBlockRows]{};
-  float dots_[kBlockRows]{};
   const QueryRows& queries_;
   int width_;
   bool queries_rounded_ = false;
+  bool irregular_ = false;  // The current block needs a cap or a mask.
   Prefetcher& prefetcher_;
   SealedSide keys_;
   float* rotated_;  // [count][width]

@@ -21,11 +21,12 @@ class Prefetcher {
 
  private:
   static constexpr Index kLine = 64;
+  static constexpr Index kTypicalTicks = 16;
 
   TIGHTKV_INLINE void aim(const std::byte* data, Index bytes) {
     next_ = data;
     end_ = data + bytes;
-    quota_ = round_up(bytes / std::max<Index>(ticks_, 16), kLine);
+    quota_ = round_up(ceil_div(bytes, ticks_ > 1 ? ticks_ : kTypicalTicks), kLine);
     ticks_ = 0;
   }
 

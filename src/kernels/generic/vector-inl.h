@@ -137,13 +137,18 @@ TIGHTKV_INLINE V fold(V x) {
   }
 }
 
-template <Reduction kHow, class V>
-TIGHTKV_INLINE auto reduce(V x) {
+template <class V>
+TIGHTKV_INLINE auto first_lane(V x) {
   if constexpr (kLanes == 1) {
     return x;
   } else {
-    return fold<kHow, 1>(x)[0];
+    return x[0];
   }
+}
+
+template <Reduction kHow, class V>
+TIGHTKV_INLINE auto reduce(V x) {
+  return first_lane(fold<kHow, 1>(x));
 }
 
 template <Reduction kHow, int kDistance, class V>
@@ -151,19 +156,25 @@ TIGHTKV_INLINE V interleave_folded(V a, V b) {
   return combine<kHow>(shuffle<Halves<kDistance, 0>>(a, b), shuffle<Halves<kDistance, 1>>(a, b));
 }
 
-/// `reduce` for many vectors, four at a time for the price of less than two. Both arrays must be
-/// initialized up to a multiple of four.
-template <Reduction kHow, class V>
-TIGHTKV_INLINE void reduce_each(const V* vectors, int count, float* results) {
-  if constexpr (kLanes == 1) {
-    std::copy_n(vectors, count, results);
-  } else {
-    for (int i = 0; i < count; i += 4) {
-      const V four = fold<kHow, 4>(
-          interleave_folded<kHow, 2>(interleave_folded<kHow, 1>(vectors[i], vectors[i + 1]),
-                                     interleave_folded<kHow, 1>(vectors[i + 2], vectors[i + 3])));
-      std::memcpy(results + i, &four, 4 * sizeof(float));
-    }
+template <int kSource>
+struct Broadcast {
+  static constexpr int source(int /*lane*/) { return kSource; }
+};
+
+/// Fills each of up to four vectors with its own `reduce`, for the price of about two.
+template <Reduction kHow, int kCount, class V>
+TIGHTKV_INLINE void reduce_each(V (&x)[kCount]) {
+  static_assert(kCount <= 4);
+  if constexpr (kCount == 1) {
+    x[0] = fold<kHow, 1>(x[0]);
+  } else if constexpr (kLanes > 1) {
+    const V low = interleave_folded<kHow, 1>(x[0], x[1]);
+    const V high = interleave_folded<kHow, 1>(x[2 % kCount], x[3 % kCount]);
+    const V all = fold<kHow, 4>(interleave_folded<kHow, 2>(low, high));
+    x[0] = shuffle<Broadcast<0>>(all, all);
+    x[1] = shuffle<Broadcast<1>>(all, all);
+    if constexpr (kCount > 2) x[2] = shuffle<Broadcast<2>>(all, all);
+    if constexpr (kCount > 3) x[3] = shuffle<Broadcast<3>>(all, all);
   }
 }
 
@@ -199,4 +210,11 @@ TIGHTKV_INLINE void pin([[maybe_unused]] V& x) {
 #elif defined(__aarch64__)
   if constexpr (kLanes > 1) asm("" : "+w"(x));
 #endif
+}
+
+/// Keeps a pointer in a register of its own. The compiler would otherwise derive an address for
+/// every offset from it, and run out of registers.
+template <class T>
+TIGHTKV_INLINE void pin_pointer(T*& pointer) {
+  asm("" : "+r"(pointer));
 }

@@ -34,6 +34,24 @@ void fold_weights(const Floats* numerators, Index pages, int rows, const float* 
   }
 }
 
+/// Finishes a block's logits in place, and keeps each row's largest.
+struct LogitKeeper {
+  template <int kRows>
+  [[gnu::noinline]] void strip(int first, const PageView& page, int block_row, Floats* block) {
+    Floats* products = block + first * kPageVectors;
+    Floats logits[kRows * kPageVectors];
+    reader.finish<kRows>(page, block_row + first, products, logits);
+    copy_vectors<kRows * kPageVectors>(logits, products);
+    TIGHTKV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      tops[first + r] = max(page_max(logits + r * kPageVectors), tops[first + r]);
+    }
+  }
+
+  LogitReader& reader;
+  Floats* tops;
+};
+
 void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,
            Reduction reduction, float* weights) {
   Scratch scratch;
@@ -44,17 +62,15 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
     const int rows = std::min(kWeighRows, queries.count - row);
     Floats tops[kWeighRows];
     std::fill_n(tops, kWeighRows, splat(-kInfinity));
+    LogitKeeper keeper{reader, tops};
     Index seen = 0;
     for (; seen < std::ssize(pages) && reader.any_sees(pages[seen], row, rows); ++seen) {
       if (seen + 1 < std::ssize(pages)) prefetcher.aim_at_keys(format, pages[seen + 1]);
       const PageView page(format, pages[seen]);
       Floats* block = logits + seen * kWeighRows * kPageVectors;
       reader.open(page);
-      reader.read(page, row, rows, reinterpret_cast<float*>(block));
-      for (int r = 0; r < rows; ++r) {
-        TIGHTKV_UNROLL
-        for (int v = 0; v < kPageVectors; ++v) tops[r] = max(block[r * kPageVectors + v], tops[r]);
-      }
+      reader.multiply(page, row, rows, block);
+      for_each_strip(keeper, 0, rows, page, row, block);
     }
     float shares[kWeighRows]{};
     for (Index r = 0; r < rows; ++r) {
