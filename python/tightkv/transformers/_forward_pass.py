@@ -47,31 +47,29 @@ class ForwardPass:
         self._lengths: list[int] = real.sum(axis=1).tolist()
         self._real = None if real.all() else torch.from_numpy(real)
         self._shape = tokens.shape
+        self._tracks_gradients = torch.is_grad_enabled()
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """Returns [rows, new tokens, heads, value dim], with zeros at the padding."""
-        output = self._unpack(
-            self._cache.attend(
-                call.layer,
-                self.sequences,
-                self._pack(call.queries),
-                self._pack(call.keys),
-                self._pack(call.values),
-                self._lengths,
-                scale=call.scale,
-                softcap=call.softcap,
-                sink_logits=None if call.sink_logits is None else call.sink_logits.detach(),
-            )
+        packed = self._cache.attend(
+            call.layer,
+            self.sequences,
+            self._pack(call.queries),
+            self._pack(call.keys),
+            self._pack(call.values),
+            self._lengths,
+            scale=call.scale,
+            softcap=call.softcap,
+            sink_logits=call.sink_logits,
         )
         self.next_layer += 1
-        if call.queries.requires_grad or call.keys.requires_grad or call.values.requires_grad:
+        output = self._unpack(packed)
+        if self._tracks_gradients:
             output = _NoGradient.apply(output, call.queries, call.keys, call.values)
         return output
 
     def _pack(self, states: torch.Tensor) -> torch.Tensor:
         """[rows, heads, new tokens, dim] to [real tokens, heads, dim]; a view where possible."""
-        if states.requires_grad:
-            states = states.detach()
         if self._real is not None:
             return states.transpose(1, 2)[self._real]
         if self._shape[1] == 1:

@@ -18,6 +18,12 @@ EMBEDDING = -2  # Given as `inputs_embeds`, so its id is unknown.
 
 NO_TOKENS: Tokens = np.empty((0, 0), np.int32)
 
+_FED_AGAIN = (
+    "Cached tokens would be stored twice with use_cache=False, with assisted or prompt-lookup "
+    "decoding, and with chunked prefill in older releases of Transformers; start those modes on an "
+    "empty cache"
+)
+
 
 def new_tokens(arguments: Mapping[str, Any], history: Tokens) -> Tokens:
     """The tokens that a forward pass with these arguments would add to `history`."""
@@ -95,11 +101,16 @@ def _input_tokens(arguments: Mapping[str, Any]) -> Tokens:
 def _padding_mask(mask: Any, shape: tuple[int, int]) -> npt.NDArray[np.bool_] | None:
     if mask is None:
         return None
-    if not isinstance(mask, torch.Tensor) or mask.shape != shape:
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         given = tuple(mask.shape) if isinstance(mask, torch.Tensor) else type(mask).__name__
         raise ValueError(
-            f"attention_mask is {given}, expected a 2-D padding mask of {shape} over the tokens "
-            "cached and the new ones; a custom 4-D mask needs a stock cache"
+            f"attention_mask is {given}, expected a padding mask of {shape}; "
+            "a custom 4-D mask needs a stock cache"
+        )
+    if mask.shape != shape:
+        raise ValueError(
+            f"attention_mask is {tuple(mask.shape)}, expected {shape}, over the tokens cached and "
+            f"the new ones; extend it, unless the input repeats cached tokens. {_FED_AGAIN}"
         )
     return mask.bool().numpy()
 
@@ -126,9 +137,7 @@ def _check_positions(positions: npt.NDArray[np.int64], tokens: Tokens, past: Tok
             if given[0] < held:
                 raise ValueError(
                     f"row {row} continues at position {given[0]}, but the cache has already seen "
-                    f"{held} of its tokens, so they would be stored twice. Assisted and "
-                    "prompt-lookup decoding feed the whole input again: start them on an empty "
-                    "cache, and leave use_cache on"
+                    f"{held} of its tokens. {_FED_AGAIN}"
                 )
         if len(given) > 1 and (given[1:] <= given[:-1]).any():
             raise ValueError(

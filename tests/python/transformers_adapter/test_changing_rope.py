@@ -1,12 +1,18 @@
 """Models whose RoPE frequencies switch at token 32."""
 
+import inspect
+
 import pytest
 import torch
+from transformers import Phi3ForCausalLM
 
 from tightkv.transformers import TightCache
 from tiny_models import random_ids, tiny_model
 
 SWITCH = 32
+PHI3_READS_ALL_AGAIN = "next_sequence_length" in inspect.getsource(
+    Phi3ForCausalLM.prepare_inputs_for_generation
+)
 
 
 def dynamic_llama():
@@ -22,6 +28,8 @@ def longrope_phi3():
 @pytest.mark.parametrize("make_model", [dynamic_llama, longrope_phi3])
 @pytest.mark.parametrize("prompt", [20, 40], ids=["crossing the switch", "starting beyond it"])
 def test_logits_match_the_stock_caches(make_model, prompt):
+    if make_model is longrope_phi3 and prompt < SWITCH and not PHI3_READS_ALL_AGAIN:
+        pytest.skip("this release of Transformers loses the context here, which is refused")
     options = {"max_new_tokens": 24, "output_logits": True, "return_dict_in_generate": True}
     expected = make_model().generate(random_ids(prompt), **options)
     model = make_model()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tightkv.transformers import TightCache
+from tightkv.transformers._keyword import passing
 from tiny_models import random_ids, tiny_model
 
 MODES = {
@@ -54,6 +55,13 @@ def test_each_mode_runs_on_sealed_pages_in_each_type(mode, dtype):
     output = generate(model, random_ids(144), cache, **options)
     assert all(logits.isfinite().all() for logits in output.logits)
     assert {sequence.length() for sequence in cache.sequences} == {144 + 15}
+
+
+def test_the_cache_may_go_by_this_releases_own_keyword(model):
+    ids, cache = random_ids(20), TightCache(model, format="exact")
+    actual = model.generate(ids, max_new_tokens=16, **passing(cache))
+    assert torch.equal(actual, generate(model, ids))
+    assert cache.get_seq_length() == 35
 
 
 def test_an_assistant_model_gives_the_stock_tokens(model):
