@@ -9,10 +9,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv.cli import ask, evaluate
+from tightkv.cli import ask, bench, evaluate
 
 COMMANDS = {
     "ask": ask,
+    "bench": bench,
     "eval": evaluate,
 }
 

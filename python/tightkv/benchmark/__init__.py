@@ -1,0 +1,1 @@
+"""The measurements behind `tightkv bench`. Not a public interface."""

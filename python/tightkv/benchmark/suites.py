@@ -1,0 +1,143 @@
+"""What is measured on a single layer. Each suite yields one case's results at a time."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+import tightkv
+from tightkv.benchmark import onnx_runtime
+from tightkv.benchmark.contestants import baselines, make_cache, plain_read, tight
+from tightkv.benchmark.timing import (
+    Contestant,
+    Result,
+    copies_to_pass_the_cpu_cache,
+    race,
+    summarize,
+)
+from tightkv.benchmark.workload import SHAPES, Shape, Workload
+
+Cases = Iterator[list[Result]]
+
+
+def _few(rounds: int) -> int:
+    """For cases that take a good part of a second."""
+    return max(1, rounds // 3)
+
+
+def shapes(rounds: int) -> Cases:
+    for name, shape in SHAPES.items():
+        work = Workload(shape)
+        decoding = shape.queries == 1
+        formats = ["exact", "int8", "int4", *(["int3", "int2"] if decoding else [])]
+        entries = [tight(work, format) for format in formats]
+        if decoding:
+            entries += [plain_read(entry) for entry in entries[1:3]]
+        for isa in tightkv.supported_isas():
+            if isa not in (tightkv.isa(), "scalar"):
+                entries += [tight(work, format, isa) for format in ("int8", "int4")]
+        entries = baselines(work) + entries + onnx_runtime.contestants(work)
+        yield race("shapes", name, entries, rounds if decoding else _few(rounds))
+
+
+def _against_peers(suite: str, case: str, shape: Shape, rounds: int) -> list[Result]:
+    work = Workload(shape)
+    entries = baselines(work) + [tight(work, format) for format in ("exact", "int8", "int4")]
+    return race(suite, case, entries + onnx_runtime.contestants(work), rounds)
+
+
+def context(rounds: int) -> Cases:
+    for tokens in (256, 1024, 4096, 13_107, 32_768, 131_072):
+        yield _against_peers(
+            "context", str(tokens), replace(SHAPES["A"], tokens=tokens), _few(rounds)
+        )
+
+
+def batch(rounds: int) -> Cases:
+    for size in (1, 2, 4, 8, 16, 32):
+        yield _against_peers("batch", str(size), Shape(tokens=2048, batch=size), _few(rounds))
+
+
+def heads(rounds: int) -> Cases:
+    for query_heads, kv_heads, dim in [
+        (8, 8, 64),
+        (32, 4, 64),
+        (8, 8, 128),
+        (16, 1, 128),
+        (8, 4, 256),
+        (32, 8, 96),
+    ]:
+        shape = Shape(tokens=16_384, heads=query_heads, kv_heads=kv_heads, dim=dim)
+        yield _against_peers("heads", f"{query_heads}/{kv_heads} of {dim}", shape, _few(rounds))
+
+
+def prompt(rounds: int) -> Cases:
+    work = Workload(Shape(tokens=4096, queries=4096))
+    entries = baselines(work) + [tight(work, format) for format in ("int8", "int4")]
+    yield race("prompt", "4096 tokens", entries, _few(rounds))
+
+
+def append(rounds: int) -> Cases:
+    work = Workload(Shape(tokens=4096))
+    source = torch.stack([work.k, work.v])
+    sources = [source.clone() for _ in range(copies_to_pass_the_cpu_cache(source.nbytes))]
+    targets = [each.clone() for each in sources]
+
+    def appender(format: str) -> Contestant:
+        cache = make_cache(work.shape, format)
+        return Contestant(
+            f"tightkv {format}",
+            lambda i: cache.sequence().append(0, *sources[i]),
+            source.nbytes,
+            len(sources),
+        )
+
+    copy = Contestant(
+        "memory copy", lambda i: targets[i].copy_(sources[i]), source.nbytes, len(sources)
+    )
+    yield race("append", "4096 tokens", [copy, appender("int8"), appender("int4")], rounds)
+
+
+def eviction(rounds: int) -> Cases:
+    work = Workload(SHAPES["A"])
+    yield race("eviction", "A", [tight(work, "int4"), tight(work, "int4", keep=0.25)], rounds)
+
+
+def budget(rounds: int) -> Cases:
+    """One long stream, token by token. Each stretch's mean includes its evictions."""
+    del rounds
+    shape, limit, stretch = replace(SHAPES["A"], tokens=2048), 2048, 2500
+    generator = torch.Generator().manual_seed(0)
+
+    def steps(count: int) -> Iterator[tuple[torch.Tensor, ...]]:
+        sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
+        return zip(
+            *(torch.randn(count, 1, n, shape.dim, generator=generator).unbind() for n in sizes),
+            strict=True,
+        )
+
+    def feed(cache: tightkv.Cache, seq: tightkv.Sequence, count: int) -> tuple[float, int]:
+        """Seconds per token, and the most bytes held."""
+        inputs, most = list(steps(count)), 0
+        start = time.perf_counter()
+        for step in inputs:
+            seq.attend(0, *step)
+            most = max(most, cache.stats().bytes)
+        return (time.perf_counter() - start) / count, most
+
+    def report(name: str, stretches: list[tuple[float, int]]) -> Result:
+        seconds, sizes = zip(*stretches, strict=True)
+        return summarize("budget", f"{limit} tokens", name, seconds, max(sizes))
+
+    fresh = make_cache(shape, "int4")
+    seq = fresh.sequence()
+    feed(fresh, seq, limit - 64)
+    results = [report("no budget, at 2,048", [feed(fresh, seq, 64)])]
+    cache = make_cache(shape, "int4", budget=limit)
+    seq = cache.sequence()
+    for end in range(20_000, 100_001, 20_000):
+        results.append(
+            report(f"up to {end:,}", [feed(cache, seq, stretch) for _ in range(20_000 // stretch)])
+        )
+    yield results

@@ -1,0 +1,68 @@
+"""Times contestants in turn, so that a machine whose speed drifts treats them alike."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_MOST_COPIES = 1024
+
+
+@dataclass
+class Contestant:
+    name: str
+    run: Callable[[int], Any]  # Takes the number of the copy to work on.
+    bytes: int  # Of one copy.
+    copies: int = 1
+    error: float | None = None  # Of its result, against float64.
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    case: str
+    contestant: str
+    ms: float  # The median of the rounds.
+    quartiles_ms: tuple[float, float]
+    bytes: int
+    error: float | None = None
+
+
+def copies_to_pass_the_cpu_cache(bytes_each: int) -> int:
+    """A model's layers take turns, so none is in the CPU's cache when its turn comes."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    largest = max((int(path.read_text().strip("K\n")) << 10 for path in sizes), default=0)
+    return min(math.ceil(max(4 * largest, 128 << 20) / bytes_each), _MOST_COPIES)
+
+
+def summarize(
+    suite: str,
+    case: str,
+    name: str,
+    seconds: Sequence[float],
+    size: int,
+    error: float | None = None,
+) -> Result:
+    low, median, high = (1e3 * float(x) for x in np.percentile(seconds, [25, 50, 75]))
+    return Result(suite, case, name, median, (low, high), size, error)
+
+
+def race(suite: str, case: str, contestants: Sequence[Contestant], rounds: int) -> list[Result]:
+    seconds: list[list[float]] = [[] for _ in contestants]
+    for _ in range(rounds):
+        for entry, times in zip(contestants, seconds, strict=True):
+            time.sleep(0.02)  # Lets the last contestant's threads stop spinning.
+            if entry.copies > 1:
+                entry.run(entry.copies - 1)  # Wakes this one's.
+            start = time.perf_counter()
+            for copy in range(entry.copies):
+                entry.run(copy)
+            times.append((time.perf_counter() - start) / entry.copies)
+    return [
+        summarize(suite, case, entry.name, times, entry.bytes, entry.error)
+        for entry, times in zip(contestants, seconds, strict=True)
+    ]

@@ -1,0 +1,53 @@
+"""Time tightkv beside PyTorch, ONNX Runtime, the stock caches and a plain read of memory."""
+
+import argparse
+from pathlib import Path
+
+from tightkv.cli._arguments import add_model_arguments, positive
+
+SUITES = ("shapes", "context", "batch", "heads", "prompt", "append", "eviction", "budget", "model")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES, help="(default: all)")
+    parser.add_argument(
+        "--rounds",
+        type=positive,
+        default=15,
+        help="turns for each contestant; slow cases take a third (default: %(default)s)",
+    )
+    parser.add_argument("--threads", type=positive, help="(default: torch's count)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("results"),
+        metavar="FOLDER",
+        help="for JSON and plots (default: %(default)s)",
+    )
+    add_model_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+    from rich.console import Console
+
+    from tightkv.benchmark import report, suites, whole_model
+    from tightkv.cli._model import load_model
+
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    console = Console(highlight=False, width=100)
+    console.print(report.machine())
+    results = []
+    for suite in arguments.suite:
+        if suite == "model":
+            model, _ = load_model(arguments.model, arguments.dtype)
+            cases = whole_model.decoding(model, arguments.rounds)
+        else:
+            cases = getattr(suites, suite)(arguments.rounds)
+        for case in cases:
+            console.print("", report.table(case))
+            results += case
+        report.save(results, arguments.output)
+    console.print(f"\nJSON and plots are in {arguments.output}")
