@@ -75,7 +75,7 @@ def test_another_models_cache_is_refused(model, has_had_a_cache):
     ("arguments", "message"),
     [
         ({"attention_mask": torch.zeros(1, 1, 4, 14)}, "4-D mask needs a stock cache"),
-        ({"attention_mask": torch.ones(1, 4)}, r"is \(1, 4\), expected .* \(1, 14\)"),
+        ({"attention_mask": torch.ones(1, 4)}, r"is \(1, 4\), expected \(1, 14\)"),
         ({"attention_mask": (torch.arange(14) != 3)[None]}, r"attention_mask\[0, 3\] is 0"),
         ({"position_ids": torch.tensor([[0, 1, 2, 3]])}, "stored twice"),
         ({"position_ids": torch.tensor([[10, 11, 0, 1]])}, "packed sequences"),
