@@ -30,6 +30,10 @@ target_include_directories(tightkv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 # Fused operations are written out, so results do not depend on the optimizer. Nothing reads errno,
 # and without it square roots vectorize.
 target_compile_options(tightkv PRIVATE -ffp-contract=off -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # That pass hoists every load of an unrolled product, and so spills its accumulators.
+  target_compile_options(tightkv PRIVATE -fno-schedule-insns)
+endif()
 tightkv_warnings(tightkv)
 
 find_package(Threads REQUIRED)

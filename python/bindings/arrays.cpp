@@ -32,6 +32,7 @@ struct Names {
   nb::handle dtype = intern("dtype");
   nb::handle is_cpu = intern("is_cpu");
   nb::handle is_neg = intern("is_neg");
+  nb::handle layout = intern("layout");
   nb::handle new_empty = intern("new_empty");
   nb::handle shape = intern("shape");
   nb::handle stride = intern("stride");
@@ -168,7 +169,7 @@ void Array::read_torch(const char* name, Use use) {
   } else if (!dtype.is(library.float32)) {
     refuse_dtype(name, object_);
   }
-  if (!object_.attr("layout").is(library.strided)) {
+  if (!object_.attr(names().layout).is(library.strided)) {
     throw nb::type_error((std::string(name) + " is not dense; call .to_dense()").c_str());
   }
   // Such a view holds its values with the sign flipped.

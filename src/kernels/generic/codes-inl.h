@@ -10,19 +10,25 @@ TIGHTKV_INLINE Words unpack_quad(int bits, const std::uint32_t* group, Index col
                 (fields[1].mask * kEveryByte));
 }
 
-/// `codes`: [depth], a code to a lane.
-inline void pack_codes(const Words* codes, int depth, int bits, std::uint32_t* words,
-                       Index columns) {
-  for (int first = 0; first < depth; first += kGroupCodes, words += bits * columns) {
-    Words group[8]{};
-    for (Index quad = 0; quad < kGroupQuads; ++quad) {
+/// `codes`: [depth], a code to a lane. Has an instance for each of kFormats that has codes.
+template <std::size_t kFormat = 1>
+void pack_codes(const Words* codes, int depth, int bits, std::uint32_t* words, Index columns) {
+  constexpr int kBits = kFormats[kFormat].bits;
+  if constexpr (kFormat + 1 < kFormats.size()) {
+    if (bits != kBits) return pack_codes<kFormat + 1>(codes, depth, bits, words, columns);
+  }
+  for (int first = 0; first < depth; first += kGroupCodes, words += kBits * columns) {
+    Words group[kBits]{};
+    TIGHTKV_UNROLL
+    for (int quad = 0; quad < kGroupQuads; ++quad) {
       const Words* four = codes + first + quad * kQuadCodes;
       const Words bytes = four[0] | four[1] << 8 | four[2] << 16 | four[3] << 24;
-      for (const Field& field : fields_of(bits, static_cast<int>(quad))) {
-        group[field.word] |= (bytes & (field.mask * kEveryByte)) << field.shift;
-      }
+      const std::array<Field, 2> fields = fields_of(kBits, quad);
+      group[fields[0].word] |= (bytes & (fields[0].mask * kEveryByte)) << fields[0].shift;
+      group[fields[1].word] |= (bytes & (fields[1].mask * kEveryByte)) << fields[1].shift;
     }
-    for (Index word = 0; word < bits; ++word) store(words + word * columns, group[word]);
+    TIGHTKV_UNROLL
+    for (Index word = 0; word < kBits; ++word) store(words + word * columns, group[word]);
   }
 }
 

@@ -6,12 +6,17 @@ class ColumnRounder {
   /// Scales each token of `column` to a largest magnitude of 1, so that squares stay in range.
   ColumnRounder(Floats* column, int width, int bits)
       : column_(column), width_(width), middle_(middle_code(bits)) {
-    for (int i = 0; i < width; ++i) peak_ = max(abs(column[i]), peak_);
-    const Floats inverse = 1.0F / max(peak_, splat(kTiny));
-    for (int i = 0; i < width; ++i) {
-      column[i] *= inverse;
-      energy_ = mul_add(column[i], column[i], energy_);
+    Floats peak{};
+    for (int i = 0; i < width; i += 2) peak = max(max(abs(column[i]), abs(column[i + 1])), peak);
+    const Floats inverse = 1.0F / max(peak, splat(kTiny));
+    Floats energy{};
+    for (int i = 0; i < width; i += 2) {
+      const Floats even = column[i] *= inverse;
+      const Floats odd = column[i + 1] *= inverse;
+      energy += mul_add(even, even, odd * odd);
     }
+    peak_ = peak;
+    energy_ = energy;
   }
 
   /// Writes the codes, and returns the tokens' scales.
@@ -33,26 +38,31 @@ class ColumnRounder {
     return to_floats(code) - middle_;
   }
 
-  /// The squared length of each token's projection on its levels.
-  [[nodiscard]] Floats fit(Floats density) const {
-    Floats dot{};
-    Floats norm{};
-    for (int i = 0; i < width_; ++i) {
-      const Floats level = level_of(code_of(column_[i], density));
-      dot = mul_add(level, column_[i], dot);
-      norm = mul_add(level, level, norm);
-    }
-    return dot * dot / norm;
-  }
-
-  /// Tries the spacing that clips nothing, and a few near the best for a Gaussian.
+  /// Tries the spacing that clips nothing, and a few near the best for a Gaussian. The best is the
+  /// one whose levels leave the longest projection of the token.
   [[nodiscard]] Floats best_density(Floats gaussian) const {
-    Floats best = splat(middle_);
-    Floats best_fit = fit(best);
-    for (const float factor : {0.92F, 1.0F, 1.08F, 1.17F}) {
-      const Floats candidate_fit = fit(gaussian * factor);
-      best = candidate_fit > best_fit ? gaussian * factor : best;
-      best_fit = max(candidate_fit, best_fit);
+    constexpr int kTries = 5;
+    const Floats densities[kTries]{splat(middle_), gaussian * 0.92F, gaussian, gaussian * 1.08F,
+                                   gaussian * 1.17F};
+    Floats dots[kTries]{};
+    Floats norms[kTries]{};
+    for (int i = 0; i < width_; ++i) {
+      const Floats size = abs(column_[i]);  // Levels are symmetric: 1/2, 3/2, ... `middle_`.
+      TIGHTKV_UNROLL
+      for (int t = 0; t < kTries; ++t) {
+        const Floats below = mul_add(size, densities[t], splat(-0.5F));
+        const Floats level = min(to_floats(round_to_ints(below)) + 0.5F, splat(middle_));
+        dots[t] = mul_add(level, size, dots[t]);
+        norms[t] = mul_add(level, level, norms[t]);
+      }
+    }
+    Floats best = densities[0];
+    Floats best_fit{};
+    TIGHTKV_UNROLL
+    for (int t = 0; t < kTries; ++t) {
+      const Floats fit = dots[t] * dots[t] / norms[t];
+      best = fit > best_fit ? densities[t] : best;
+      best_fit = max(fit, best_fit);
     }
     return best;
   }
@@ -146,7 +156,9 @@ class AnchorRemover {
   /// Returns the gains.
   Ints remove_from(Floats* column) const {
     Floats dot{};
-    for (int i = 0; i < width_; ++i) dot = mul_add(column[i], splat(dual_[i]), dot);
+    for (int i = 0; i < width_; i += 2) {
+      dot += mul_add(column[i], splat(dual_[i]), column[i + 1] * dual_[i + 1]);
+    }
     const Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
     const Floats factor = to_floats(gains) * -kGainUnit;
     for (int i = 0; i < width_; ++i) column[i] = mul_add(factor, splat(anchor_[i]), column[i]);

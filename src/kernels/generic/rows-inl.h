@@ -92,6 +92,15 @@ inline void load_exact_column(const PageView& page, Side side, int slot, Floats*
   for (int i = 0; i < width; ++i) column[i] = load_as(page.dtype, first + i * stride);
 }
 
+/// One head's rows lie too far apart for the hardware's prefetcher.
+TIGHTKV_INLINE void prefetch_row(const Tensor& tokens, Index token, int head) {
+  if (token >= tokens.shape[0] || tokens.strides[2] != 1) return;
+  const std::byte* row = row_of(tokens, token, head);
+  const Index bytes = tokens.shape[2] * size_of(tokens.dtype);
+  for (Index offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
+  __builtin_prefetch(row + bytes - 1);
+}
+
 Magnitude store_tokens(const Tensor& tokens, int head, Side side, const PageView& page, int slot) {
   const int width = side_of(page, side).width;
   const auto count = static_cast<int>(tokens.shape[0]);
@@ -99,11 +108,14 @@ Magnitude store_tokens(const Tensor& tokens, int head, Side side, const PageView
   Scratch scratch;
   auto* rows = scratch.take<float>(Index{kLanes} * width);
   auto* column = scratch.take<Floats>(width);
+  constexpr int kAhead = 12;  // Rows.
+  for (int token = 1; token < std::min(count, kAhead); ++token) prefetch_row(tokens, token, head);
   Magnitude largest = 0;
   for (int token = 0; token < count;) {
     // Keys are stored transposed, which is cheaper for a whole vector of them.
     const int batch = side == Side::kKeys && count - token >= kLanes ? kLanes : 1;
     for (Index i = 0; i < batch; ++i) {
+      prefetch_row(tokens, token + i + kAhead, head);
       largest = std::max(largest,
                          load_row(row_of(tokens, token + i, head), tokens.dtype, tokens.strides[2],
                                   static_cast<int>(tokens.shape[2]), rows + i * width));

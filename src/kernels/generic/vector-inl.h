@@ -202,13 +202,12 @@ TIGHTKV_INLINE float sum_of_squares(const float* row, int width) {
 }
 
 /// Makes the compiler finish `x` here. Integer sums are associative, so it would otherwise put off
-/// the additions of an unrolled loop, and spill every product.
+/// the additions of an unrolled loop, and spill every product. Arm's
+/// products accumulate by themselves.
 template <class V>
 TIGHTKV_INLINE void pin([[maybe_unused]] V& x) {
 #if defined(__x86_64__)
   if constexpr (kLanes > 1) asm("" : "+v"(x));
-#elif defined(__aarch64__)
-  if constexpr (kLanes > 1) asm("" : "+w"(x));
 #endif
 }
 
