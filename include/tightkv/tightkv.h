@@ -2,7 +2,9 @@
 #pragma once
 
 #include "tightkv/cache.h"
+#include "tightkv/cactus.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
+#include "tightkv/ops.h"
 #include "tightkv/options.h"
 #include "tightkv/tensor.h"

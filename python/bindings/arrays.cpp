@@ -2,9 +2,12 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace tightkv::python {
 namespace {
+
+using ops::Element;
 
 /// What `__array_struct__` points to, by NumPy's array interface protocol.
 struct ArrayInterface {
@@ -87,31 +90,51 @@ bool is_instance(nb::handle object, nb::handle type) {
 
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
-[[noreturn]] void refuse_dtype(const char* name, nb::handle array) {
-  const std::string text = std::string(name) + " has dtype " + text_of(array.attr("dtype")) +
-                           "; convert it to float32, float16 or bfloat16";
+/// The slow way to an element: both libraries give their types the same names.
+Element element_named(const char* name, nb::handle array, Array::Kind kind) {
+  const std::string dtype = text_of(array.attr(names().dtype));
+  constexpr std::array<std::pair<std::string_view, Element>, 6> kOthers{
+      {{"int64", Element::kInt64},
+       {"int32", Element::kInt32},
+       {"uint8", Element::kUInt8},
+       {"int8", Element::kInt8},
+       {"float8_e4m3fn", Element::kFloat8E4M3},
+       {"float8_e5m2", Element::kFloat8E5M2}}};
+  const std::string_view bare = std::string_view(dtype).substr(dtype.find('.') + 1);
+  std::string expected = "float32, float16 or bfloat16";
+  if (kind == Array::Kind::kAny) {
+    for (const auto& [known, element] : kOthers) {
+      if (known == bare) return element;
+    }
+    expected += " for values, float32 for scales, and int32 or int64 for indices";
+  }
+  const std::string text =
+      std::string(name) + " has dtype " + dtype + "; convert it to " + expected;
   throw nb::type_error(text.c_str());
 }
 
-void check_rank(const char* name, nb::handle array, std::size_t rank) {
-  if (rank == 3) return;
-  throw std::invalid_argument(std::string(name) + " has shape " +
-                              text_of(nb::tuple(array.attr("shape"))) +
-                              "; pass three axes, [tokens, heads, dim], with no batch axis");
+int checked_rank(const char* name, nb::handle array, std::size_t rank, Array::Kind kind) {
+  const bool any = kind == Array::Kind::kAny;
+  if (any ? rank <= ops::kMaxRank : rank == 3) return static_cast<int>(rank);
+  throw std::invalid_argument(
+      std::string(name) + " has shape " + text_of(nb::tuple(array.attr("shape"))) +
+      (any ? "; pass at most four axes"
+           : "; pass three axes, [tokens, heads, dim], with no batch axis"));
 }
 
 const ArrayInterface& interface_of(const nb::object& capsule) {
   return *static_cast<const ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
 }
 
-DType numpy_dtype(const char* name, nb::handle array, const ArrayInterface& layout) {
-  if (layout.kind == 'f' && layout.item_bytes == 4) return DType::kFloat32;
-  if (layout.kind == 'f' && layout.item_bytes == 2) return DType::kFloat16;
+Element numpy_element(const char* name, nb::handle array, const ArrayInterface& layout,
+                      Array::Kind kind) {
+  if (layout.kind == 'f' && layout.item_bytes == 4) return Element::kFloat32;
+  if (layout.kind == 'f' && layout.item_bytes == 2) return Element::kFloat16;
   if (layout.item_bytes == 2 &&
       text_of(array.attr(names().dtype).attr("type").attr("__name__")) == "bfloat16") {
-    return DType::kBFloat16;
+    return Element::kBFloat16;
   }
-  refuse_dtype(name, array);
+  return element_named(name, array, kind);
 }
 
 void* torch_data(nb::handle tensor) {
@@ -120,12 +143,13 @@ void* torch_data(nb::handle tensor) {
 
 }  // namespace
 
-Array::Array(const char* name, nb::handle object, Use use) : object_(nb::borrow(object)) {
+Array::Array(const char* name, nb::handle object, Use use, Kind kind)
+    : object_(nb::borrow(object)) {
   if (is_instance(object, numpy().array_type)) {
-    read_numpy(name, use);
+    read_numpy(name, use, kind);
   } else if (torch() != nullptr && is_instance(object, torch()->array_type)) {
     is_torch_ = true;
-    read_torch(name, use);
+    read_torch(name, use, kind);
   } else {
     const std::string text = std::string(name) + " is a " + nb::inst_name(object).c_str() +
                              "; pass a NumPy array or a CPU torch tensor";
@@ -133,11 +157,11 @@ Array::Array(const char* name, nb::handle object, Use use) : object_(nb::borrow(
   }
 }
 
-void Array::read_numpy(const char* name, Use use) {
+void Array::read_numpy(const char* name, Use use, Kind kind) {
   const nb::object capsule = object_.attr(names().array_struct);
   const ArrayInterface& layout = interface_of(capsule);
-  tensor_.dtype = numpy_dtype(name, object_, layout);
-  check_rank(name, object_, layout.rank);
+  view_.element = numpy_element(name, object_, layout, kind);
+  view_.rank = checked_rank(name, object_, layout.rank, kind);
   constexpr int kPlain = ArrayInterface::kAligned | ArrayInterface::kNotSwapped;
   const bool plain = (layout.flags & kPlain) == kPlain;
   if (use == Use::kWrite && (!plain || (layout.flags & ArrayInterface::kWriteable) == 0)) {
@@ -146,16 +170,16 @@ void Array::read_numpy(const char* name, Use use) {
   }
   if (!plain) {
     object_ = object_.attr("astype")(object_.attr(names().dtype).attr("newbyteorder")("="));
-    return read_numpy(name, use);
+    return read_numpy(name, use, kind);
   }
-  tensor_.data = layout.data;
-  for (int axis = 0; axis < 3; ++axis) {
-    tensor_.shape[axis] = layout.shape[axis];
-    tensor_.strides[axis] = layout.strides[axis] / layout.item_bytes;
+  view_.data = layout.data;
+  for (int axis = 0; axis < view_.rank; ++axis) {
+    view_.shape[axis] = layout.shape[axis];
+    view_.strides[axis] = layout.strides[axis] / layout.item_bytes;
   }
 }
 
-void Array::read_torch(const char* name, Use use) {
+void Array::read_torch(const char* name, Use use, Kind kind) {
   const Library& library = *torch();
   if (!object_.attr(names().is_cpu).is(Py_True)) {
     throw std::invalid_argument(std::string(name) + " is on " + text_of(object_.attr("device")) +
@@ -163,11 +187,11 @@ void Array::read_torch(const char* name, Use use) {
   }
   const nb::object dtype = object_.attr(names().dtype);
   if (dtype.is(library.float16)) {
-    tensor_.dtype = DType::kFloat16;
+    view_.element = Element::kFloat16;
   } else if (dtype.is(library.bfloat16)) {
-    tensor_.dtype = DType::kBFloat16;
+    view_.element = Element::kBFloat16;
   } else if (!dtype.is(library.float32)) {
-    refuse_dtype(name, object_);
+    view_.element = element_named(name, object_, kind);
   }
   if (!object_.attr(names().layout).is(library.strided)) {
     throw nb::type_error((std::string(name) + " is not dense; call .to_dense()").c_str());
@@ -180,23 +204,23 @@ void Array::read_torch(const char* name, Use use) {
     object_ = object_.attr("resolve_neg")();
   }
   const auto shape = nb::borrow<nb::tuple>(object_.attr(names().shape));
-  check_rank(name, object_, shape.size());
+  view_.rank = checked_rank(name, object_, shape.size(), kind);
   const auto strides = nb::borrow<nb::tuple>(object_.attr(names().stride)());
-  tensor_.data = torch_data(object_);
-  for (int axis = 0; axis < 3; ++axis) {
-    tensor_.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
-    tensor_.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
+  view_.data = torch_data(object_);
+  for (int axis = 0; axis < view_.rank; ++axis) {
+    view_.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
+    view_.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
   }
 }
 
 nb::object Array::empty_like(std::int64_t dim) const {
-  const nb::tuple shape = nb::make_tuple(tensor_.shape[0], tensor_.shape[1], dim);
+  const nb::tuple shape = nb::make_tuple(view_.shape[0], view_.shape[1], dim);
   if (is_torch_) return object_.attr(names().new_empty)(shape);
   return numpy().empty(shape, object_.attr(names().dtype));
 }
 
 std::pair<nb::object, float*> Array::empty_per_head() const {
-  const nb::tuple shape = nb::make_tuple(tensor_.shape[0], tensor_.shape[1]);
+  const nb::tuple shape = nb::make_tuple(view_.shape[0], view_.shape[1]);
   if (is_torch_) {
     nb::object tensor = object_.attr(names().new_empty)(shape, nb::arg("dtype") = torch()->float32);
     return {tensor, static_cast<float*>(torch_data(tensor))};

@@ -18,4 +18,5 @@ NB_MODULE(_core, module) {
              "The instruction sets that this CPU can run, fastest first.");
   tightkv::python::bind_options(module);
   tightkv::python::bind_cache(module);
+  tightkv::python::bind_ops(module);
 }

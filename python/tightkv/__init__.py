@@ -1,5 +1,6 @@
 """A paged, quantized KV cache that attends straight from its compressed pages."""
 
+from tightkv import ops
 from tightkv._cache import Cache, Stats
 from tightkv._core import CacheFull, isa, supported_isas
 from tightkv._options import Policy, Rope
@@ -7,4 +8,14 @@ from tightkv._sequence import Sequence
 
 __version__ = "0.1.0"
 
-__all__ = ["Cache", "CacheFull", "Policy", "Rope", "Sequence", "Stats", "isa", "supported_isas"]
+__all__ = [
+    "Cache",
+    "CacheFull",
+    "Policy",
+    "Rope",
+    "Sequence",
+    "Stats",
+    "isa",
+    "ops",
+    "supported_isas",
+]

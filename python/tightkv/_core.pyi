@@ -3,6 +3,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tightkv._core_ops import *  # noqa: F403
+
 class CacheFull(MemoryError): ...
 
 def isa() -> str: ...

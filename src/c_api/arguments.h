@@ -42,6 +42,10 @@ std::optional<T> unless_default(T value) {
   return value == TKV_DEFAULT ? std::nullopt : std::optional(value);
 }
 
+inline std::optional<float> unless_zero(float value) {
+  return value == 0 ? std::nullopt : std::optional(value);
+}
+
 /// C's constants have the values of the enumerators, from 0 to `last`.
 template <class Enum>
 Enum enum_of(std::string_view name, std::int32_t value, Enum last, std::string_view constants) {

@@ -64,11 +64,10 @@ CacheOptions cache_options_of(const tkv_cache_options* options) {
 AttendOptions attend_options_of(const tkv_attend_options* options) {
   if (options == nullptr) return {};
   const tkv_attend_options& given = sized("options", options);
-  AttendOptions result{.sink_logits = span_of("sink_logits", given.sink_logits),
-                       .lse = span_of("lse", given.lse, given.lse_count)};
-  if (given.scale != 0) result.scale = given.scale;
-  if (given.softcap != 0) result.softcap = given.softcap;
-  return result;
+  return {.scale = unless_zero(given.scale),
+          .softcap = unless_zero(given.softcap),
+          .sink_logits = span_of("sink_logits", given.sink_logits),
+          .lse = span_of("lse", given.lse, given.lse_count)};
 }
 
 }  // namespace tightkv::detail

@@ -39,10 +39,11 @@ void check_options(const AttendOptions& options, std::int64_t tokens, std::int64
 
 }  // namespace
 
-AttentionRequest::AttentionRequest(const CacheState& cache, const LayerConfig& config,
-                                   const Tensor& q, const MutableTensor& out,
-                                   const AttendOptions& options, Scratch& scratch)
-    : kernels_(cache.runtime.kernels), out_(out), lse_(options.lse) {
+AttentionRequest::AttentionRequest(const Kernels& kernels, bool may_lack_room,
+                                   const LayerConfig& config, const Tensor& q,
+                                   const MutableTensor& out, const AttendOptions& options,
+                                   Scratch& scratch)
+    : kernels_(kernels), out_(out), lse_(options.lse) {
   const LaneFormat& format = config.format;
   const std::int64_t tokens = q.shape[0];
   const std::int64_t heads = q.shape[1];
@@ -59,7 +60,7 @@ AttentionRequest::AttentionRequest(const CacheState& cache, const LayerConfig& c
               options.scale.value_or(1 / std::sqrt(static_cast<float>(format.keys.dim))),
               options.softcap.value_or(0)};
   output_ = {out, lse_.empty() ? nullptr : lse_.data(), options.sink_logits, format.dtype};
-  if (cache.options.max_bytes || may_overlap(q, as_input(out))) {
+  if (may_lack_room || may_overlap(q, as_input(out))) {
     auto* copy = scratch.take<std::byte>(tokens * heads * format.values.dim * size_of(out.dtype));
     output_.out = MutableTensor::contiguous(copy, out.dtype, tokens, heads, format.values.dim);
     if (!lse_.empty()) output_.lse = scratch.take<float>(lse_.size());

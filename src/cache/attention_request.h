@@ -15,7 +15,13 @@ namespace tightkv::detail {
 class AttentionRequest {
  public:
   AttentionRequest(const CacheState& cache, const LayerConfig& config, const Tensor& q,
-                   const MutableTensor& out, const AttendOptions& options, Scratch& scratch);
+                   const MutableTensor& out, const AttendOptions& options, Scratch& scratch)
+      : AttentionRequest(cache.runtime.kernels, cache.options.max_bytes.has_value(), config, q, out,
+                         options, scratch) {}
+
+  AttentionRequest(const Kernels& kernels, bool may_lack_room, const LayerConfig& config,
+                   const Tensor& q, const MutableTensor& out, const AttendOptions& options,
+                   Scratch& scratch);
 
   [[nodiscard]] Queries queries(std::int64_t first_token, std::int64_t tokens) const;
   [[nodiscard]] const SoftmaxOutput& output() const { return output_; }

@@ -10,6 +10,7 @@
 #include "common/scratch.h"
 #include "formats/moments.h"
 #include "formats/page.h"
+#include "kernels/engine_kernels.h"
 #include "kernels/softmax_state.h"
 #include "tightkv/tensor.h"
 
@@ -76,6 +77,8 @@ struct Kernels {
 
   /// `out`[rows][columns] += `a`[rows][depth] * `b`[depth][columns]; 16 divides `columns`.
   void (*multiply)(const float* a, const float* b, int rows, int depth, int columns, float* out);
+
+  const EngineKernels* engines;
 };
 
 /// Those of `tightkv::isa()`.

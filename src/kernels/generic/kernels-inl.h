@@ -16,6 +16,7 @@
 #include "kernels/generic/logits-inl.h"
 #include "kernels/generic/attend-inl.h"
 #include "kernels/generic/weigh-inl.h"
+#include "kernels/generic/engines/kernels-inl.h"
 // clang-format on
 
 constexpr Kernels kTable{
@@ -29,4 +30,5 @@ constexpr Kernels kTable{
     .update_moments = update_moments,
     .factor_moments = factor_moments,
     .multiply = multiply,
+    .engines = &kEngineTable,
 };

@@ -1,0 +1,165 @@
+#include "engines/common/checks.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <utility>
+
+#include "cache/config.h"
+#include "common/errors.h"
+#include "formats/rotation.h"
+
+namespace tightkv::detail {
+namespace {
+
+// Leaves room to add an extent for each axis, in bytes.
+constexpr std::int64_t kMostElements = std::numeric_limits<std::int64_t>::max() / 64;
+
+std::string text_of(const std::array<std::int64_t, ops::kMaxRank>& values, int rank,
+                    bool any_size = false) {
+  std::string text;
+  for (int axis = 0; axis < rank; ++axis) {
+    const bool any = any_size && values[axis] == kAnySize;
+    text.append(axis == 0 ? "" : ", ").append(any ? "any" : std::to_string(values[axis]));
+  }
+  return "[" + text + "]";
+}
+
+bool product_fits(std::int64_t a, std::int64_t b, std::int64_t& product) {
+  return !__builtin_mul_overflow(a, b, &product) && product <= kMostElements &&
+         product >= -kMostElements;
+}
+
+/// The first byte and the one after the last.
+std::pair<std::uintptr_t, std::uintptr_t> extent_of(const Array& array) {
+  auto low = reinterpret_cast<std::uintptr_t>(array.data);
+  std::uintptr_t high = low + size_of(array.element);
+  for (int axis = 0; axis < array.rank; ++axis) {
+    const std::int64_t reach = (array.shape[axis] - 1) * array.strides[axis];
+    (reach < 0 ? low : high) += reach * size_of(array.element);
+  }
+  return {low, high};
+}
+
+}  // namespace
+
+Shape::Shape(std::initializer_list<std::int64_t> given, std::string_view meaning)
+    : rank(static_cast<int>(given.size())), axes(meaning) {
+  std::copy(given.begin(), given.end(), sizes.begin());
+}
+
+Shape::Shape(const Array& like, std::string_view meaning)
+    : rank(std::clamp(like.rank, 0, ops::kMaxRank)), sizes(like.shape), axes(meaning) {}
+
+std::string_view name_of(Element element) {
+  constexpr std::array<std::string_view, 9> kNames{"float32",       "float16",     "bfloat16",
+                                                   "float8_e4m3fn", "float8_e5m2", "uint8",
+                                                   "int8",          "int32",       "int64"};
+  const auto index = static_cast<std::size_t>(element);
+  if (index >= kNames.size()) refuse("unknown element number ", index, "; use one of ops::Element");
+  return kNames[index];
+}
+
+std::string describe(const Array& array) {
+  const int rank = std::clamp(array.rank, 0, ops::kMaxRank);
+  return message(name_of(array.element), " ", text_of(array.shape, rank), " with strides ",
+                 text_of(array.strides, rank));
+}
+
+void check_array(std::string_view name, const Array& array, const Shape& shape) {
+  if (array.rank != shape.rank) {
+    refuse(name, " has ", array.rank, " axes; pass ", shape.rank, ", as ", shape.axes);
+  }
+  static_cast<void>(name_of(array.element));
+  std::int64_t elements = 1;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    const std::int64_t size = array.shape[axis];
+    if (shape.sizes[axis] != kAnySize && shape.sizes[axis] != size) {
+      refuse(name, " has shape ", text_of(array.shape, array.rank), ", but ", shape.axes, " is ",
+             text_of(shape.sizes, shape.rank, true), "; reshape or transpose it");
+    }
+    std::int64_t reach = 0;
+    if (size < 0 || !product_fits(elements, std::max<std::int64_t>(size, 1), elements) ||
+        !product_fits(std::max<std::int64_t>(size - 1, 0), array.strides[axis], reach)) {
+      refuse(name, " is ", describe(array), ", which no memory can hold; pass its true sizes");
+    }
+  }
+  if (array.data == nullptr && count_of(array) != 0) {
+    refuse(name, " is a null pointer with shape ", text_of(array.shape, array.rank),
+           "; pass its data");
+  }
+}
+
+void check_destination(std::string_view name, const MutableArray& array, const Shape& shape) {
+  check_array(name, array, shape);
+  if (count_of(array) == 0) return;
+  std::array<std::pair<std::int64_t, std::int64_t>, ops::kMaxRank> steps{};
+  for (int axis = 0; axis < array.rank; ++axis) {
+    if (array.shape[axis] > 1) steps[axis] = {std::abs(array.strides[axis]), array.shape[axis]};
+  }
+  std::sort(steps.begin(), steps.end());
+  std::int64_t reach = 0;
+  for (const auto& [stride, size] : steps) {
+    if (size == 0) continue;
+    if (stride <= reach) {
+      refuse(name, " is ", describe(array),
+             ", so its elements share memory; pass an array that is not broadcast");
+    }
+    reach += (size - 1) * stride;
+  }
+}
+
+void check_element(std::string_view name, const Array& array, std::span<const Element> allowed) {
+  if (std::find(allowed.begin(), allowed.end(), array.element) != allowed.end()) return;
+  std::string names;
+  for (const Element element : allowed) {
+    names.append(names.empty() ? "" : " or ").append(name_of(element));
+  }
+  refuse(name, " has dtype ", name_of(array.element), "; pass ", names);
+}
+
+void check_element(std::string_view name, const Array& array, Element allowed) {
+  check_element(name, array, {&allowed, 1});
+}
+
+void check_row_length(std::string_view name, const Array& array) {
+  const std::int64_t length = array.rank == 0 ? 0 : array.shape[array.rank - 1];
+  if (length < 1 || length > kMaxHeadDim) {
+    refuse(name, " has shape ", text_of(array.shape, array.rank), "; pass a last axis of 1 to ",
+           kMaxHeadDim, " channels");
+  }
+}
+
+void check_apart(std::string_view name, const Array& input, std::string_view output_name,
+                 const Array& output) {
+  if (count_of(input) == 0 || count_of(output) == 0) return;
+  const auto [input_low, input_high] = extent_of(input);
+  const auto [output_low, output_high] = extent_of(output);
+  if (input_low < output_high && output_low < input_high) {
+    refuse(name, " lies in the memory of ", output_name, ", which is written to; pass a copy");
+  }
+}
+
+bool same_layout(const Array& a, const Array& b) {
+  if (a.element != b.element || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis]) return false;
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
+void check_scale(std::string_view name, float scale) {
+  if (!std::isfinite(scale) || scale <= 0) {
+    refuse(name, " is ", scale, "; pass a finite number above 0");
+  }
+}
+
+Executor executor_of(const ops::Threads& threads) {
+  if (threads.count && (*threads.count < 1 || *threads.count > kMaxThreads)) {
+    refuse("threads is ", *threads.count, "; use a value from 1 to ", kMaxThreads);
+  }
+  return {threads.count, threads.parallel_for};
+}
+
+}  // namespace tightkv::detail
