@@ -3,6 +3,8 @@ project(tightkv VERSION 0.1.0 LANGUAGES CXX)
 
 option(TIGHTKV_PYTHON "Build the Python extension" OFF)
 option(TIGHTKV_TESTS "Build the C++ tests" OFF)
+option(TIGHTKV_CUDA "Build the CUDA kernel" OFF)
+option(TIGHTKV_EXECUTORCH "Build the kernel library for the runtime of ExecuTorch" OFF)
 option(TIGHTKV_OPENMP "Use OpenMP for threads, where the compiler has it" ON)
 option(TIGHTKV_WERROR "Treat warnings as errors" OFF)
 
@@ -54,4 +56,12 @@ endif()
 if(TIGHTKV_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+
+if(TIGHTKV_CUDA)
+  add_subdirectory(integrations/cuda)
+endif()
+
+if(TIGHTKV_EXECUTORCH)
+  add_subdirectory(integrations/executorch)
 endif()
