@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import tightkv
-from tightkv.transformers._forward_pass import AttentionCall, ForwardPass
+from tightkv.transformers._forward_pass import AttentionCall, ForwardPass, Observer
 from tightkv.transformers._tokens import NO_TOKENS, PADDING, Tokens, expand_rows
 
 # How far the core can always roll back a layer with a window.
@@ -44,8 +44,7 @@ class Batch:
         self.history = NO_TOKENS
         # Whether a pass may end in draft tokens that `crop` will take back.
         self.drafting = False
-        # Called after each layer has attended.
-        self.observer: Callable[[AttentionCall, list[tightkv.Sequence]], None] | None = None
+        self.observer: Observer | None = None
         self._scores_or_evicts = scores_or_evicts
         self._pass: ForwardPass | None = None
         self._staged: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -153,11 +152,9 @@ class Batch:
     def _attend(self, call: AttentionCall) -> torch.Tensor:
         current = self._pass
         assert current is not None
-        output = current.attend(call)
+        output = current.attend(call, self.observer)
         if self._draft is not None:
             self._draft.calls.append(call)
-        if self.observer is not None:
-            self.observer(call, current.sequences)
         if current.next_layer == len(self.windows):
             past = expand_rows(self.history, len(current.tokens))
             history = np.concatenate([past, current.tokens], axis=1)

@@ -1,5 +1,6 @@
 """One forward pass: turns each layer's padded tensors into a call to the core."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -30,6 +31,10 @@ class AttentionCall:
         )
 
 
+# Given each layer's call, and its log-sum-exp: [real tokens, heads].
+Observer = Callable[[AttentionCall, torch.Tensor], None]
+
+
 class ForwardPass:
     """Appends `tokens`, [rows, new tokens], to `sequences`, a layer at a time.
 
@@ -49,9 +54,9 @@ class ForwardPass:
         self._shape = tokens.shape
         self._tracks_gradients = torch.is_grad_enabled()
 
-    def attend(self, call: AttentionCall) -> torch.Tensor:
+    def attend(self, call: AttentionCall, observer: Observer | None) -> torch.Tensor:
         """Returns [rows, new tokens, heads, value dim], with zeros at the padding."""
-        packed = self._cache.attend(
+        packed = self._cache.attend(  # type: ignore[call-overload]
             call.layer,
             self.sequences,
             self._pack(call.queries),
@@ -61,7 +66,11 @@ class ForwardPass:
             scale=call.scale,
             softcap=call.softcap,
             sink_logits=call.sink_logits,
+            return_lse=observer is not None,
         )
+        if observer is not None:
+            packed, log_sums = packed
+            observer(call, log_sums)
         self.next_layer += 1
         output = self._unpack(packed)
         if self._tracks_gradients:

@@ -5,6 +5,7 @@ weight that any query of its group gives it. The paper normalises the weights ov
 the replay; here they are the model's own, over everything that the query sees.
 """
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy.typing as npt
 import torch
 from transformers import PreTrainedModel
 
-import tightkv
 from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._cache import TightCache
 from tightkv.transformers._chat import ChatFormat
@@ -20,7 +20,7 @@ from tightkv.transformers._forward_pass import AttentionCall
 from tightkv.transformers._layer import batch_of
 from tightkv.transformers._prefill import Progress, prefill
 
-_LONGEST_CHUNK = 1024
+_BLOCK = 1024  # Tokens whose keys are held in float32 at once, and the longest chunk.
 _SHORTEST_CHUNK = 64
 _CUE = 8  # Tokens before a chunk that are repeated too, so that the model finds its place.
 _INSTRUCTION = "Repeat the text above word for word."
@@ -38,47 +38,58 @@ def kvzip_scores(
     request = chat.question(_INSTRUCTION)
     # Replays stay within the trained length where they can: past it, attention turns to noise.
     room = position_limit(model) - len(tokens) - len(request) - _CUE
-    chunk_size = min(_LONGEST_CHUNK, max(_SHORTEST_CHUNK, room))
+    chunk_size = min(_BLOCK, max(_SHORTEST_CHUNK, room))
 
-    scores = [
-        torch.zeros(heads, len(tokens)) if window is None else None
-        for heads, window in zip(batch.kv_heads, batch.windows, strict=True)
-    ]
+    scores = {
+        layer: torch.zeros(heads, len(tokens))
+        for layer, heads in enumerate(batch.kv_heads)
+        if batch.windows[layer] is None
+    }
+    block_size = _BLOCK // chunk_size * chunk_size
     for start in range(0, len(tokens), chunk_size):
-        end = min(start + chunk_size, len(tokens))
+        if start % block_size == 0:
+            block = _read_keys(cache, scores, slice(start, start + block_size))
+        offset, end = start % block_size, min(start + chunk_size, len(tokens))
         replay = cache.fork()
-        batch_of(replay).observer = partial(_score_chunk, scores, slice(start, end))
+        batch_of(replay).observer = partial(
+            _raise_scores,
+            {layer: keys[:, offset : offset + chunk_size] for layer, keys in block.items()},
+            {layer: best[:, start:end] for layer, best in scores.items()},
+        )
         prefill(model, replay, request + tokens[max(0, start - _CUE) : end])
         if progress is not None:
             progress(end, len(tokens))
-    return [None if layer is None else list(layer.numpy()) for layer in scores]
+    return [list(scores[layer].numpy()) if layer in scores else None for layer in range(len(cache))]
 
 
-def _score_chunk(
-    scores: list[torch.Tensor | None],
-    chunk: slice,
+def _read_keys(
+    cache: TightCache, layers: Iterable[int], positions: slice
+) -> dict[int, torch.Tensor]:
+    """[KV heads, tokens, dim] for each layer."""
+    (sequence,), heads = cache.sequences, batch_of(cache).kv_heads
+    return {
+        layer: torch.from_numpy(
+            np.stack([sequence.read(layer, head)[1][positions] for head in range(heads[layer])])
+        )
+        for layer in layers
+    }
+
+
+def _raise_scores(
+    keys: dict[int, torch.Tensor],
+    scores: dict[int, torch.Tensor],
     call: AttentionCall,
-    sequences: list[tightkv.Sequence],
+    log_sums: torch.Tensor,
 ) -> None:
-    layer_scores = scores[call.layer]  # [KV heads, tokens]
-    if layer_scores is None:
+    """Raises each key's score to the largest weight that this call gave it."""
+    if call.layer not in keys:
         return
-    (sequence,) = sequences
-    queries = call.queries[0].transpose(0, 1)  # [tokens, heads, dim]
-    _, log_sums = sequence.attend(
-        call.layer,
-        queries,
-        scale=call.scale,
-        softcap=call.softcap,
-        sink_logits=call.sink_logits,
-        return_lse=True,
-    )
-    group = queries.shape[1] // len(layer_scores)
-    for head, best in enumerate(layer_scores[:, chunk]):
-        members = slice(head * group, (head + 1) * group)
-        keys = torch.from_numpy(sequence.read(call.layer, head)[1][chunk])
-        logits = queries[:, members].float() @ keys.T * (call.scale or keys.shape[1] ** -0.5)
+    kv_heads, _, dim = keys[call.layer].shape
+    # A group's queries in one axis: [KV heads, group * tokens, ...].
+    queries = call.queries[0].float().reshape(kv_heads, -1, dim) * (call.scale or dim**-0.5)
+    log_sums = log_sums.T.reshape(kv_heads, -1, 1)
+    for head, best in enumerate(scores[call.layer]):
+        logits = queries[head] @ keys[call.layer][head].T
         if call.softcap is not None:
             logits = call.softcap * torch.tanh(logits / call.softcap)
-        weights = (logits - log_sums[:, members, None]).amax(dim=(0, 1)).exp()
-        torch.maximum(best, weights, out=best)
+        torch.maximum(best, (logits - log_sums[head]).amax(dim=0).exp(), out=best)

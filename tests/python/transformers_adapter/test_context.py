@@ -96,14 +96,15 @@ def test_kvzip_scores_are_the_largest_attention_weights_of_a_replay(tokenizer, m
 
 
 def test_kvzip_scores_every_token_without_passing_the_trained_length(tokenizer):
-    model = tiny_model(max_position_embeddings=len(TEXT) + 200)
-    context = Context(model, tokenizer, TEXT)
+    text = prose(60)
+    model = tiny_model(max_position_embeddings=len(text) + 200)
+    context = Context(model, tokenizer, text)
     positions = []
     model.model.layers[0].register_forward_pre_hook(
         lambda _, args, kwargs: positions.append(kwargs["position_ids"].max()), with_kwargs=True
     )
     assert np.min(kvzip_scores(model, ChatFormat(tokenizer), context.cache)) > 0
-    assert max(positions) < len(TEXT) + 200
+    assert max(positions) < len(text) + 200
 
 
 @pytest.mark.parametrize(
