@@ -41,8 +41,8 @@ Schedule make_schedule(std::span<const Job> jobs, int threads, Scratch& scratch)
   std::int64_t share_end = 0;
   for (std::size_t index = 0; index < jobs.size(); ++index) {
     const Job& job = jobs[index];
-    // Splitting a job costs a merge, which a small one is not worth.
-    const bool splittable = cost_of(job, job.pages) > share_cost / 8;
+    // Splitting costs memory and a merge, which a small part of a thread's work is not worth.
+    const bool splittable = cost_of(job, job.pages) > total / threads / 24;
     std::size_t begin = 0;
     do {
       if (done >= share_end) {

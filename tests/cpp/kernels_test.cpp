@@ -49,6 +49,32 @@ TEST(Kernels, AttentionMatchesFloat64) {
   }
 }
 
+TEST(Kernels, HeadsOfAnySizeDoNotLeakIntoEachOther) {
+  int trial = 0;
+  for (const int dim : {1, 33, 80, 96, 100, 112, 192, 256, 512}) {
+    const auto [format, usual_error] = kFormatCases[trial++ % 5];
+    const int value_dim = dim == 192 ? 128 : dim;
+    const LayerOptions layer{
+        .kv_heads = 2, .head_dim = dim, .value_dim = value_dim, .format = format, .recent = 0};
+    Sequence sequence = Cache({.layers = {layer}}).sequence();
+    Array k(70, 2, dim);
+    Array v(70, 2, value_dim);
+    for (Array* array : {&k, &v}) {
+      for (int row = 0; row < 140; ++row) {
+        std::fill_n(array->row(row / 2, row % 2), array->dim, row % 2 == 0 ? 1.0F : 1000.0F);
+      }
+    }
+    sequence.append(0, k.in(), v.in());
+    Array out(1, 2, value_dim);
+    sequence.attend(0, Array(1, 2, dim).in(), out.out());
+    for (int head = 0; head < 2; ++head) {
+      const std::vector<float> row(out.row(0, head), out.row(0, head) + value_dim);
+      EXPECT_LE(relative_error(row, std::vector<float>(value_dim, *v.row(0, head))), usual_error)
+          << dim;
+    }
+  }
+}
+
 /// Codes and coefficients all at the ends of their ranges, where pairwise products saturate.
 TEST(Kernels, ExtremeCodesDoNotSaturate) {
   for (const auto [format, usual_error] : kFormatCases) {

@@ -17,18 +17,19 @@ def status(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def long_context(format):
+def long_context(format, layers):
+    layers = int(layers)
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((512, h, 128)).astype(np.float16) for h in (32, 8, 8))
     out = np.ones_like(q)
-    cache = tightkv.Cache(layers=1, kv_heads=8, head_dim=128, format=format, threads=2)
+    cache = tightkv.Cache(layers, kv_heads=8, head_dim=128, format=format, threads=2)
     seq = cache.sequence()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     start = status("VmRSS")
     for _ in range(32):
-        rng.shuffle(k)
-        seq.attend(0, q, k, v, out=out)
-    sizes = {"bytes": cache.stats().bytes, "values": 16384 * 8 * 2 * 128}
+        for layer in range(layers):
+            seq.attend(layer, q, k, v, out=out)
+    sizes = {"bytes": cache.stats().bytes, "values": layers * 16384 * 8 * 2 * 128}
     for i in range(100):
         seq.attend(0, q[i : i + 1], k[i : i + 1], v[i : i + 1])
     sizes |= {"peak": status("VmHWM") - start, "resident": status("VmRSS") - start}

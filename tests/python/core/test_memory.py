@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -92,10 +93,10 @@ def in_fresh_process(*arguments):
     ("format", "most_bits"), [("int8", 8.75), ("int4", 4.75), ("int3", 3.75), ("int2", 2.75)]
 )
 def test_a_long_context_takes_the_bits_promised_and_eviction_returns_them(format, most_bits):
-    sizes = in_fresh_process("long_context", format)
+    sizes = in_fresh_process("long_context", format, "1")
     assert 8 * sizes["bytes"] / sizes["values"] <= most_bits
-    allowance = 8 << 20  # One chunk's exact pages and output, and slabs that are partly used.
-    assert sizes["peak"] <= sizes["bytes"] + 2 * allowance
+    allowance = 8 << 20  # One chunk's exact pages, slabs that are partly used, and the code.
+    assert sizes["peak"] <= sizes["bytes"] + allowance
     assert sizes["evicted_bytes"] <= 0.42 * sizes["bytes"]
     assert sizes["evicted_resident"] <= sizes["resident"] - 0.4 * sizes["bytes"]
 
@@ -110,3 +111,11 @@ def test_running_out_of_memory_changes_nothing():
 @linux_only
 def test_a_forked_process_goes_on_without_its_parents_threads():
     assert in_fresh_process("forked_worker") == {"exit_code": 0}
+
+
+@linux_only
+@pytest.mark.parametrize("imports", ["tightkv, torch", "torch, tightkv"])
+def test_torch_and_tightkv_share_one_openmp_runtime(imports):
+    code = f"import {imports}; print(open('/proc/self/maps').read())"
+    maps = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert len(set(re.findall(r"\S*/lib[gi]?omp\S*", maps))) == 1
