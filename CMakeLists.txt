@@ -38,6 +38,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarc
 endif()
 tightkv_warnings(tightkv)
 
+include(cmake/header_libraries.cmake)
+target_link_libraries(tightkv PRIVATE $<BUILD_INTERFACE:tightkv_header_libraries>)
+
 find_package(Threads REQUIRED)
 target_link_libraries(tightkv PRIVATE Threads::Threads)
 if(TIGHTKV_OPENMP)

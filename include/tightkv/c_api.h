@@ -219,6 +219,70 @@ TIGHTKV_API tkv_status tkv_sequence_evict(tkv_sequence* sequence, double keep, t
 TIGHTKV_API tkv_status tkv_sequence_evict_by(tkv_sequence* sequence, double keep, tkv_share share,
                                              const tkv_floats* scores, size_t count);
 
+TIGHTKV_API tkv_status tkv_sequence_save(const tkv_sequence* sequence, const char* path);
+TIGHTKV_API tkv_status tkv_cache_load(const tkv_cache* cache, const char* path,
+                                      tkv_sequence** sequence);
+
+/// The snapshot is the caller's to free, with `tkv_bytes_free`.
+TIGHTKV_API tkv_status tkv_sequence_to_bytes(const tkv_sequence* sequence, void** bytes,
+                                             size_t* size);
+TIGHTKV_API void tkv_bytes_free(void* bytes);
+TIGHTKV_API tkv_status tkv_cache_from_bytes(const tkv_cache* cache, const void* bytes, size_t size,
+                                            tkv_sequence** sequence);
+
+typedef struct tkv_prefix_store_options {
+  size_t size;
+  const char* directory;  ///< Null for a store in memory.
+  int64_t max_bytes;
+  double timeout;                                    ///< In seconds; 0 for the default.
+  void (*warn)(void* context, const char* message);  ///< Null for standard error.
+  void* warn_context;
+} tkv_prefix_store_options;
+
+#define TKV_PREFIX_STORE_OPTIONS_INIT \
+  { sizeof(tkv_prefix_store_options), NULL, TKV_DEFAULT, 0, NULL, NULL }
+
+typedef struct tkv_prefix_stats {
+  size_t size;
+  size_t hits;
+  size_t misses;
+  size_t hit_tokens;
+  size_t bytes;
+} tkv_prefix_stats;
+
+#define TKV_PREFIX_STATS_INIT \
+  { sizeof(tkv_prefix_stats), 0, 0, 0, 0 }
+
+/// See prefix_store.h. `options`, `salt`, `stored` and `pinned` may be null.
+typedef struct tkv_prefix_store tkv_prefix_store;
+
+TIGHTKV_API tkv_status tkv_prefix_store_create(const tkv_cache* cache,
+                                               const tkv_prefix_store_options* options,
+                                               tkv_prefix_store** store);
+TIGHTKV_API void tkv_prefix_store_destroy(tkv_prefix_store* store);
+
+TIGHTKV_API tkv_status tkv_prefix_store_put(tkv_prefix_store* store, const int64_t* tokens,
+                                            size_t token_count, const char* salt,
+                                            const tkv_sequence* sequence, int64_t* stored);
+TIGHTKV_API tkv_status tkv_prefix_store_get(tkv_prefix_store* store, const int64_t* tokens,
+                                            size_t token_count, const char* salt,
+                                            tkv_sequence** sequence);
+
+TIGHTKV_API tkv_status tkv_prefix_store_put_whole(tkv_prefix_store* store, const int64_t* tokens,
+                                                  size_t token_count, const char* salt,
+                                                  const tkv_sequence* sequence, int64_t* stored);
+TIGHTKV_API tkv_status tkv_prefix_store_get_whole(tkv_prefix_store* store, const int64_t* tokens,
+                                                  size_t token_count, const char* salt,
+                                                  tkv_sequence** sequence);
+
+TIGHTKV_API tkv_status tkv_prefix_store_pin(tkv_prefix_store* store, const int64_t* tokens,
+                                            size_t token_count, const char* salt, int64_t* pinned);
+TIGHTKV_API tkv_status tkv_prefix_store_unpin(tkv_prefix_store* store, const int64_t* tokens,
+                                              size_t token_count, const char* salt);
+
+TIGHTKV_API tkv_status tkv_prefix_store_clear(tkv_prefix_store* store);
+TIGHTKV_API tkv_status tkv_prefix_store_stats(tkv_prefix_store* store, tkv_prefix_stats* stats);
+
 #ifdef __cplusplus
 }
 #endif

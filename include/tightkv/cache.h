@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "tightkv/errors.h"
@@ -89,6 +91,11 @@ class TIGHTKV_API Sequence {
   /// The policy's score for each token that one head holds, oldest first.
   [[nodiscard]] std::vector<float> scores(int layer, int head) const;
 
+  /// Writes a snapshot, with any `extra` bytes of the caller's. Whatever happens meanwhile, `path`
+  /// holds either its old contents or the whole snapshot.
+  void save(const std::filesystem::path& path, std::span<const std::byte> extra = {}) const;
+  [[nodiscard]] std::vector<std::byte> to_bytes(std::span<const std::byte> extra = {}) const;
+
   /// Frees the pages now. Any later call but `close` throws.
   void close() noexcept;
 
@@ -111,6 +118,12 @@ class TIGHTKV_API Cache {
               const Tensor& v, std::span<const std::int64_t> lengths, const MutableTensor& out,
               const AttendOptions& options = {}) const;
 
+  /// A sequence that goes on exactly as the saved one would. Throws SnapshotError.
+  [[nodiscard]] Sequence load(const std::filesystem::path& path,
+                              std::vector<std::byte>* extra = nullptr) const;
+  [[nodiscard]] Sequence from_bytes(std::span<const std::byte> snapshot,
+                                    std::vector<std::byte>* extra = nullptr) const;
+
   [[nodiscard]] Stats stats() const;
 
   /// The options given, with every layer's defaults filled in.
@@ -121,5 +134,8 @@ class TIGHTKV_API Cache {
 
   std::shared_ptr<detail::CacheState> state_;
 };
+
+/// The settings of the cache that saved a snapshot, as a JSON object. Reads only the header.
+TIGHTKV_API std::string snapshot_settings(const std::filesystem::path& path);
 
 }  // namespace tightkv

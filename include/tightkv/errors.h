@@ -14,4 +14,11 @@ class TIGHTKV_API CacheFull : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A snapshot is cut short, damaged, from a newer release, or from a cache with other settings.
+/// A file that cannot be opened, read or written throws std::filesystem::filesystem_error instead.
+class TIGHTKV_API SnapshotError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 }  // namespace tightkv

@@ -9,20 +9,12 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "vectors.h"
 
 namespace tightkv::python {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T>
-using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <class T>
-std::span<const T> span_of(const Vector<T>& vector) {
-  return {vector.data(), vector.size()};
-}
 
 /// A flat NumPy array that takes over the vector's memory.
 template <class T>
@@ -123,12 +115,6 @@ void append(Sequence& self, int layer, nb::handle k, nb::handle v) {
   const Array values("v", v);
   const nb::gil_scoped_release unlocked;
   self.append(layer, keys.input(), values.input());
-}
-
-template <class Call>
-auto without_lock(const Call& call) {
-  const nb::gil_scoped_release unlocked;
-  return call();
 }
 
 nb::tuple read(const Sequence& self, const Cache& cache, int layer, int head) {

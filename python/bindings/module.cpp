@@ -19,4 +19,5 @@ NB_MODULE(_core, module) {
   tightkv::python::bind_options(module);
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);
+  tightkv::python::bind_storage(module);
 }

@@ -2,8 +2,9 @@
 
 from tightkv import ops
 from tightkv._cache import Cache, Stats
-from tightkv._core import CacheFull, isa, supported_isas
+from tightkv._core import CacheFull, SnapshotError, isa, supported_isas
 from tightkv._options import Policy, Rope
+from tightkv._prefix_store import PrefixStats, PrefixStore, StoreWarning
 from tightkv._sequence import Sequence
 
 __version__ = "0.1.0"
@@ -12,9 +13,13 @@ __all__ = [
     "Cache",
     "CacheFull",
     "Policy",
+    "PrefixStats",
+    "PrefixStore",
     "Rope",
     "Sequence",
+    "SnapshotError",
     "Stats",
+    "StoreWarning",
     "isa",
     "ops",
     "supported_isas",

@@ -1,10 +1,12 @@
 """A pool of pages, and the settings that its sequences share."""
 
+import os
 from collections.abc import Iterable
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tightkv import _convert, _core
@@ -90,6 +92,17 @@ class Cache:
     def sequence(self) -> Sequence:
         """A new, empty sequence."""
         return Sequence(self._native, self._native.sequence())
+
+    def load(self, snapshot: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Sequence:
+        """A sequence that goes on exactly as the saved one would, from a file or from bytes.
+
+        Raises `SnapshotError` if it is damaged, or comes from a cache with other settings.
+        """
+        if isinstance(snapshot, bytes | bytearray | memoryview):
+            native = _core.from_bytes(self._native, np.frombuffer(snapshot, np.uint8))
+        else:
+            native, _ = _core.load(self._native, _convert.path("snapshot", snapshot))
+        return Sequence(self._native, native)
 
     @overload
     def attend(

@@ -1,6 +1,7 @@
 """Turns loosely typed arguments into what the extension takes, or says what is wrong with them."""
 
 import operator
+import os
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,15 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a string or a pathlib.Path")
+    result = os.fsdecode(value)
+    if "\0" in result:
+        raise ValueError(f"{name} holds a null character, which no file's name can; remove it")
+    return result
+
+
 def _vector(name: str, values: Any) -> NDArray[Any]:
     if hasattr(values, "detach"):  # A torch tensor. NumPy has no bfloat16, and wants no gradient.
         values = values.detach().cpu()
@@ -53,9 +63,13 @@ def reals(name: str, values: Any, dtype: type[np.floating[Any]] = np.float32) ->
 
 
 def positions(values: Any) -> NDArray[np.int64]:
-    array = _vector("positions", values)
+    return integers("positions", values)
+
+
+def integers(name: str, values: Any) -> NDArray[np.int64]:
+    array = _vector(name, values)
     if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"positions has dtype {array.dtype}; pass integers")
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers")
     return np.ascontiguousarray(array, np.int64)
 
 

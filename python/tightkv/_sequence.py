@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, TypeVar, overload
 
@@ -145,6 +146,14 @@ class Sequence:
     def scores(self, layer: int, head: int) -> NDArray[np.float32]:
         """The policy's score for each position that `read` returns. Higher scores stay."""
         return self._native.scores(whole("layer", layer), whole("head", head))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a snapshot for `Cache.load`. A crash or a full disk leaves the old file whole."""
+        _core.save(self._native, _convert.path("path", path), b"")
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+        return _core.to_bytes(self._native)
 
     def close(self) -> None:
         """Frees the sequence. So do garbage collection and the end of a `with` block."""

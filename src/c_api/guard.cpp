@@ -27,6 +27,8 @@ tkv_status report_current_exception() noexcept {
     throw;
   } catch (const CacheFull& error) {
     return fail(TKV_CACHE_FULL, error.what());
+  } catch (const SnapshotError& error) {
+    return fail(TKV_BAD_SNAPSHOT, error.what());
   } catch (const std::invalid_argument& error) {
     return fail(TKV_INVALID_ARGUMENT, error.what());
   } catch (const std::bad_alloc&) {

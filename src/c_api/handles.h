@@ -3,6 +3,7 @@
 
 #include "tightkv/c_api.h"
 #include "tightkv/cache.h"
+#include "tightkv/prefix_store.h"
 
 struct tkv_cache {
   tightkv::Cache cache;
@@ -10,4 +11,8 @@ struct tkv_cache {
 
 struct tkv_sequence {
   tightkv::Sequence sequence;
+};
+
+struct tkv_prefix_store {
+  tightkv::PrefixStore store;
 };

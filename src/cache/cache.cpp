@@ -44,9 +44,7 @@ Cache::Cache(const CacheOptions& options) : state_(std::make_shared<detail::Cach
 
 Sequence Cache::sequence() const {
   const auto& cache = Access::state(*this);
-  std::vector<detail::Layer> layers(cache->layers.size());
-  for (std::size_t i = 0; i < layers.size(); ++i) layers[i].lanes.resize(cache->layers[i].heads);
-  return Access::wrap(std::make_unique<SequenceState>(cache, std::move(layers)));
+  return Access::wrap(std::make_unique<SequenceState>(cache, cache->empty_layers()));
 }
 
 void Cache::attend(int layer, std::span<Sequence* const> sequences, const Tensor& q,

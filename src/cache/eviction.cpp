@@ -85,7 +85,8 @@ void enforce_budget(Transaction& transaction, SequenceState& sequence) {
   evict_to(transaction, sequence, {.per_head = budget}, nullptr, std::nullopt);
 }
 
-void set_protected(SequenceState& sequence, std::span<const std::int64_t> positions) {
+std::vector<std::int64_t> checked_protected(const CacheState& cache,
+                                            std::span<const std::int64_t> positions) {
   std::vector<std::int64_t> sorted(positions.begin(), positions.end());
   std::sort(sorted.begin(), sorted.end());
   sorted.erase(std::unique(sorted.begin(), sorted.end()), sorted.end());
@@ -93,8 +94,8 @@ void set_protected(SequenceState& sequence, std::span<const std::int64_t> positi
     refuse("positions holds ", sorted.front() < 0 ? sorted.front() : sorted.back(), "; use 0 to ",
            kMaxLength - 1);
   }
-  const auto budget = sequence.cache->options.budget;
-  for (const LayerConfig& config : sequence.cache->layers) {
+  const auto budget = cache.options.budget;
+  for (const LayerConfig& config : cache.layers) {
     const std::int64_t fixed =
         config.sinks + config.recent +
         (sorted.end() - std::lower_bound(sorted.begin(), sorted.end(), config.sinks));
@@ -104,7 +105,7 @@ void set_protected(SequenceState& sequence, std::span<const std::int64_t> positi
              "; protect fewer, or raise budget");
     }
   }
-  sequence.protected_positions = std::move(sorted);
+  return sorted;
 }
 
 }  // namespace tightkv::detail

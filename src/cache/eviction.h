@@ -17,6 +17,8 @@ void evict_fraction(SequenceState& sequence, double keep, const Scores* scores,
 /// Evicts down to the budget, if all layers have one length and hold too much.
 void enforce_budget(Transaction& transaction, SequenceState& sequence);
 
-void set_protected(SequenceState& sequence, std::span<const std::int64_t> positions);
+/// The positions in ascending order, once each. Refuses any that cannot all be protected.
+std::vector<std::int64_t> checked_protected(const CacheState& cache,
+                                            std::span<const std::int64_t> positions);
 
 }  // namespace tightkv::detail

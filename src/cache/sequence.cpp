@@ -106,7 +106,8 @@ void Sequence::evict(double keep, const Scores& scores, std::optional<Share> sha
 }
 
 void Sequence::protect(std::span<const std::int64_t> positions) {
-  set_protected(*LockedSequence(*this), positions);
+  const LockedSequence self(*this);
+  self->protected_positions = checked_protected(*self->cache, positions);
 }
 
 std::vector<float> Sequence::scores(int layer, int head) const {

@@ -20,6 +20,12 @@ const LayerConfig& CacheState::config(int layer) const {
   return layers[layer];
 }
 
+std::vector<Layer> CacheState::empty_layers() const {
+  std::vector<Layer> empty(layers.size());
+  for (std::size_t i = 0; i < empty.size(); ++i) empty[i].lanes.resize(layers[i].heads);
+  return empty;
+}
+
 SequenceState::SequenceState(std::shared_ptr<CacheState> owner, std::vector<Layer> contents)
     : cache(std::move(owner)), layers(std::move(contents)) {
   Pool::Ledger ledger(cache->runtime.pool);

@@ -19,6 +19,9 @@ struct CacheState {
   /// Refuses a layer that does not exist.
   [[nodiscard]] const LayerConfig& config(int layer) const;
 
+  /// Those of a sequence that has seen nothing.
+  [[nodiscard]] std::vector<Layer> empty_layers() const;
+
   const CacheOptions options;
   const std::vector<LayerConfig> layers;
   const ActivePolicy policy;

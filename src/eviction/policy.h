@@ -25,6 +25,11 @@ class Scorer {
   virtual void observe(const LayerRef& /*ref*/, const Queries& /*queries*/) const {}
 
   [[nodiscard]] virtual LayerScores score(const LayerRef& ref) const = 0;
+
+  /// Whether a loaded lane's kPolicyMemory, or its lack of one, is safe for the calls above.
+  [[nodiscard]] virtual bool valid_memory(const LayerConfig& /*config*/, const Lane& lane) const {
+    return lane.attachments[kPolicyMemory] == nullptr;
+  }
 };
 
 /// The user's parameters. A policy asks for each of its own; any other is refused.
@@ -75,6 +80,13 @@ class ActivePolicy {
 
   /// Refuses if the policy has not seen the queries it needs.
   [[nodiscard]] LayerScores score(const LayerRef& ref) const;
+
+  /// Whether this policy can work with what a loaded lane holds in kTally and kPolicyMemory.
+  [[nodiscard]] bool valid_state(const LayerConfig& config, const Lane& lane) const {
+    const bool both =
+        lane.attachments[kTally] != nullptr && lane.attachments[kPolicyMemory] != nullptr;
+    return !both && scorer_->valid_memory(config, lane);
+  }
 
  private:
   const PolicyInfo* info_;

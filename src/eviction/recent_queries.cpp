@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <limits>
 
 #include "eviction/tally.h"
 
@@ -28,6 +29,11 @@ class Memory {
     return group * format.keys.dim * size_of(format.dtype);
   }
 
+  static std::size_t bytes(const LaneFormat& format, const Header& header) {
+    return sizeof header +
+           header.tokens * (sizeof(std::int32_t) + token_bytes(format, header.group));
+  }
+
   Header header;
   std::int32_t* positions;
   MutableTensor queries;
@@ -49,8 +55,7 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, i
   const int kept = std::min(usable, window - added);
 
   const Header header{kept + added, queries.group, queries.scale, queries.softcap};
-  Pool::NewBlock block = ref.runtime.pool.allocate(
-      sizeof header + header.tokens * (sizeof(std::int32_t) + token_bytes));
+  Pool::NewBlock block = ref.runtime.pool.allocate(Memory::bytes(format, header));
   std::memcpy(block.get(), &header, sizeof header);
   const Memory memory(format, block.get());
   if (kept != 0) {
@@ -77,6 +82,20 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, i
 
 void remember_queries(const LayerRef& ref, const Queries& queries, int window) {
   for (int head = 0; head < ref.config.heads; ++head) remember_in_lane(ref, queries, window, head);
+}
+
+bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window) {
+  std::byte* block = lane.attachments[kPolicyMemory];
+  if (block == nullptr) return lane.attachments[kTally] == nullptr;
+  if (Pool::size_of(block) < sizeof(Header)) return false;
+  const Header& header = *lane.attachment<Header>(kPolicyMemory);
+  if (header.tokens < 1 || header.tokens > window || header.group < 1 ||
+      header.group > std::numeric_limits<int>::max() / header.tokens ||
+      Pool::size_of(block) != Memory::bytes(format, header)) {
+    return false;
+  }
+  const std::span positions(Memory(format, block).positions, header.tokens);
+  return positions.front() >= 0 && std::is_sorted(positions.begin(), positions.end());
 }
 
 std::int64_t add_mean_attention(const LayerRef& ref, const Lane& lane, std::span<float> scores) {

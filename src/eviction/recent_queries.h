@@ -11,6 +11,9 @@ namespace tightkv::detail {
 /// Keeps the queries of the newest `window` tokens that had any, in the cache's dtype.
 void remember_queries(const LayerRef& ref, const Queries& queries, int window);
 
+/// Scorer::valid_memory, for a policy that remembers `window` tokens.
+bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window);
+
 /// Adds to `scores` the mean causal attention that the remembered queries give each token held.
 /// Returns the position of the oldest of those queries.
 std::int64_t add_mean_attention(const LayerRef& ref, const Lane& lane, std::span<float> scores);

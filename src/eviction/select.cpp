@@ -25,6 +25,10 @@ constexpr std::array<NamedShare, 4> kShares{{{"head", Share::kHead},
                                              {"model", Share::kModel},
                                              {"pyramid", Share::kPyramid}}};
 
+[[noreturn]] void refuse_unknown(Share share) {
+  refuse("unknown share number ", static_cast<int>(share), "; use one of ", names_in(kShares));
+}
+
 struct Candidate {
   float score;
   std::int32_t position;
@@ -113,7 +117,14 @@ void select_tokens(std::span<const std::span<Contest>> layers, const Quota& quot
     case Share::kPyramid:
       return share_as_pyramid(layers, all, quota);
   }
-  refuse("unknown share number ", static_cast<int>(share), "; use one of ", names_in(kShares));
+  refuse_unknown(share);
+}
+
+std::string_view name_of(Share share) {
+  for (const NamedShare& entry : kShares) {
+    if (entry.share == share) return entry.name;
+  }
+  refuse_unknown(share);
 }
 
 }  // namespace detail

@@ -29,4 +29,6 @@ struct Quota {
 /// `layers` are consecutive parts of one array. Ties keep the newer token, and no lane is emptied.
 void select_tokens(std::span<const std::span<Contest>> layers, const Quota& quota, Share share);
 
+std::string_view name_of(Share share);
+
 }  // namespace tightkv::detail

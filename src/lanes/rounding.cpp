@@ -19,6 +19,10 @@ const std::uint16_t* matrix_of(const MomentsHeader* header) {
   return reinterpret_cast<const std::uint16_t*>(header + 1);
 }
 
+std::size_t moments_bytes(int width) {
+  return sizeof(MomentsHeader) + sizeof(std::uint16_t) * moments_offset(width, width);
+}
+
 bool rounds_by_queries(const LayerConfig& config) {
   return config.format.keys.gaussian_step != 0 && config.format.keys.width <= kWidestRounded;
 }
@@ -35,8 +39,7 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries) {
 
   const int width = ref.config.format.keys.width;
   const int rows = samples * queries.group;
-  const std::size_t bytes =
-      sizeof(MomentsHeader) + sizeof(std::uint16_t) * moments_offset(width, width);
+  const std::size_t bytes = moments_bytes(width);
   const bool worth_threads = bytes * (rows + 8) * ref.config.heads >= std::size_t{1} << 20;
   ref.runtime.executor.run_if(worth_threads, ref.config.heads, [&](std::size_t head) {
     Lane& lane = ref.layer.lanes[head];
@@ -57,6 +60,14 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries) {
         reinterpret_cast<std::uint16_t*>(block.get() + sizeof(MomentsHeader)));
     lane.attach(ref.runtime.pool, kQueryMoments, std::move(block));
   });
+}
+
+bool valid_moments(const LayerConfig& config, const Lane& lane) {
+  const auto* moments = lane.attachment<MomentsHeader>(kQueryMoments);
+  return moments == nullptr || (rounds_by_queries(config) &&
+                                Pool::size_of(lane.attachments[kQueryMoments]) ==
+                                    moments_bytes(config.format.keys.width) &&
+                                moments->samples >= 0 && moments->samples <= kSamplesRemembered);
 }
 
 std::size_t feedback_size(const LayerConfig& config) {

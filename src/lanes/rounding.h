@@ -10,6 +10,9 @@ namespace tightkv::detail {
 /// Folds a sample of the queries into each lane's moments. The lanes must be under edit.
 void observe_for_rounding(const LayerRef& ref, const Queries& queries);
 
+/// Whether a loaded lane's kQueryMoments, if it has any, are safe to use.
+bool valid_moments(const LayerConfig& config, const Lane& lane);
+
 /// Floats that `key_feedback` needs room for.
 std::size_t feedback_size(const LayerConfig& config);
 

@@ -23,6 +23,8 @@ PageRange pages_due(const LayerRef& ref, const Lane& lane) {
   return {begin, end};
 }
 
+}  // namespace
+
 void seal_page(const LayerRef& ref, Page& page, const float* key_feedback) {
   const LaneFormat& format = ref.config.format;
   Page shape = page;
@@ -35,8 +37,6 @@ void seal_page(const LayerRef& ref, Page& page, const float* key_feedback) {
   encode_page(ref.runtime.kernels, format, from, to, key_feedback, false);
   sealed.replace(page, ref.runtime.pool);
 }
-
-}  // namespace
 
 void encode_page(const Kernels& kernels, const LaneFormat& format, const PageView& open,
                  const PageView& sealed, const float* key_feedback, bool anchors_given) {

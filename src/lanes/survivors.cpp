@@ -40,6 +40,14 @@ AnchorPair home_of(const LaneFormat& format, const Lane& lane) {
 
 }  // namespace
 
+bool valid_home_anchor(const LaneFormat& format, const Lane& lane) {
+  if (std::byte* home = lane.attachments[kHomeAnchor]) {
+    return Pool::size_of(home) == sizeof(std::uint16_t) * (format.keys.width + format.values.width);
+  }
+  return std::none_of(lane.pages.begin(), lane.pages.end(),
+                      [](const Page& page) { return page.has_home; });
+}
+
 void store_anchors(const PageView& page, int index, const AnchorPair& anchors) {
   const auto store = [&](const SideView& side, const std::uint16_t* anchor) {
     if (side.bits == 0) return;

@@ -48,6 +48,9 @@ class Survivors {
   std::vector<Pool::NewBlock> rehomed_blocks_;
 };
 
+/// Whether a loaded lane has a home anchor if it needs one, and of the right size.
+bool valid_home_anchor(const LaneFormat& format, const Lane& lane);
+
 /// Stores `anchors` as number `index` of a sealed page.
 void store_anchors(const PageView& page, int index, const AnchorPair& anchors);
 

@@ -22,6 +22,10 @@ struct alignas(64) Header {
 
 std::size_t floats_per_head(std::size_t width) { return width + width * width; }
 
+std::size_t memory_bytes(std::size_t group, std::size_t width) {
+  return sizeof(Header) + sizeof(float) * group * floats_per_head(width);
+}
+
 /// Merges `count` rows into a mean and a scatter matrix (Chan et al. 1979), which, unlike raw
 /// moments, lose nothing to a large mean. `rows` has room for one more, and is overwritten.
 void merge_sample(const Kernels& kernels, float* rows, std::size_t count, std::size_t width,
@@ -82,6 +86,17 @@ class ExpectedAttention final : public Scorer {
     } while (token < queries.tokens());
   }
 
+  [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
+    constexpr std::int64_t kMostSamples = std::int64_t{1} << 62;
+    std::byte* block = lane.attachments[kPolicyMemory];
+    if (block == nullptr) return lane.attachments[kTally] == nullptr;
+    if (Pool::size_of(block) < sizeof(Header)) return false;
+    const Header& header = *lane.attachment<Header>(kPolicyMemory);
+    return header.samples >= 0 && header.samples <= kMostSamples && header.group >= 1 &&
+           header.group <= std::numeric_limits<int>::max() &&
+           Pool::size_of(block) == memory_bytes(header.group, config.format.keys.width);
+  }
+
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
       const std::vector<std::int32_t> positions = positions_of(ref.config, lane);
@@ -101,8 +116,7 @@ class ExpectedAttention final : public Scorer {
                           std::int64_t first_token, std::span<const Turn> turns) {
     Lane& lane = ref.layer.lanes[head];
     const std::size_t width = ref.config.format.keys.width;
-    const std::size_t bytes =
-        sizeof(Header) + sizeof(float) * queries.group * floats_per_head(width);
+    const std::size_t bytes = memory_bytes(queries.group, width);
     Pool::NewBlock block = ref.runtime.pool.allocate_zeroed(bytes);
     const auto* old = lane.attachment<Header>(kPolicyMemory);
     if (old != nullptr && old->group == queries.group) std::memcpy(block.get(), old, bytes);

@@ -22,6 +22,10 @@ class SnapKv final : public Scorer {
     remember_queries(ref, queries, window_);
   }
 
+  [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
+    return valid_recent_queries(config.format, lane, window_);
+  }
+
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
       std::vector<float> attention(scores.size());

@@ -15,6 +15,10 @@ class Tova final : public Scorer {
     remember_queries(ref, queries, 1);
   }
 
+  [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
+    return valid_recent_queries(config.format, lane, 1);
+  }
+
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     LayerScores scores = score_each_lane(ref, [&](const Lane& lane, std::span<float> attention) {
       const std::int64_t own = add_mean_attention(ref, lane, attention);

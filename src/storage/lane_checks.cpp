@@ -1,0 +1,87 @@
+#include "storage/lane_checks.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "lanes/rounding.h"
+#include "lanes/survivors.h"
+
+namespace tightkv::detail {
+namespace {
+
+bool within(std::int64_t value, std::int64_t least, std::int64_t most) {
+  return value >= least && value <= most;
+}
+
+std::string_view fault_in_shape(const PageRow& page) {
+  if (!within(page.capacity, kCapacityStep, kPageTokens) || page.capacity % kCapacityStep != 0 ||
+      (page.anchors != 0 && page.capacity != kPageTokens)) {
+    return "a page of an impossible capacity";
+  }
+  if (!within(page.count, 1, page.capacity)) return "a page that is empty or overfull";
+  if (!within(page.anchors, 0, kMaxAnchors)) return "a page with too many anchors";
+  if (!within(page.listed, 0, 1) || !within(page.has_home, 0, std::min(page.anchors, 1))) {
+    return "a page with impossible flags";
+  }
+  return {};
+}
+
+std::string_view fault_in_bytes(const PageView& page) {
+  if (page.listed) {
+    const std::span positions(page.positions, page.count);
+    if (positions.front() != page.first || positions.back() != page.last ||
+        std::adjacent_find(positions.begin(), positions.end(), std::greater_equal<>()) !=
+            positions.end()) {
+      return "a page whose positions are out of order";
+    }
+  }
+  if (page.anchors > 1 &&
+      *std::max_element(page.anchor_ids, page.anchor_ids + page.count) >= page.anchors) {
+    return "a token whose anchor does not exist";
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string_view fault_in(const LayerConfig& config, const LayerRow& layer) {
+  if (!within(layer.length, 0, kMaxLength)) return "an impossible length";
+  if (layer.horizon != 0 &&
+      !within(layer.horizon, config.sinks + 1, config.oldest_seen(layer.length - 1))) {
+    return "freed tokens that its window still sees";
+  }
+  return {};
+}
+
+std::string_view fault_in(const LayerConfig& config, const Layer& layer, const PageRow& page,
+                          const Page* previous) {
+  if (const std::string_view fault = fault_in_shape(page); !fault.empty()) return fault;
+  const std::int64_t unlisted_last = std::int64_t{page.first} + page.count - 1;
+  if (page.first <= (previous != nullptr ? previous->last : -1) ||
+      !within(page.last, unlisted_last, layer.length - 1) ||
+      (page.listed == 0 && page.last != unlisted_last)) {
+    return "a page whose positions are out of order";
+  }
+  if (page.first < config.sinks && page.last >= config.sinks) {
+    return "a page that mixes sinks with other tokens";
+  }
+  const bool follows_open =
+      previous != nullptr && !previous->sealed() && previous->first >= config.sinks;
+  if (page.anchors != 0 && (!config.format.seals() || page.first < config.sinks || follows_open)) {
+    return "a sealed page where there can be none";
+  }
+  return {};
+}
+
+std::string_view fault_in(const LayerConfig& config, const ActivePolicy& policy, const Lane& lane) {
+  for (const Page& page : lane.pages) {
+    const std::string_view fault = fault_in_bytes(PageView(config.format, page));
+    if (!fault.empty()) return fault;
+  }
+  if (!valid_home_anchor(config.format, lane)) return "a missing or misshapen home anchor";
+  if (!valid_moments(config, lane)) return "misshapen query moments";
+  if (!policy.valid_state(config, lane)) return "a state that its policy cannot have left";
+  return {};
+}
+
+}  // namespace tightkv::detail

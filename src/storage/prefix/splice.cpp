@@ -1,0 +1,138 @@
+#include "storage/prefix/splice.h"
+
+#include "lanes/pack.h"
+#include "lanes/read.h"
+#include "lanes/rounding.h"
+#include "lanes/seal.h"
+
+namespace tightkv::detail {
+namespace {
+
+bool sealable(const LayerConfig& config, const Page& page) {
+  return config.format.seals() && !page.sealed() && page.first >= config.sinks;
+}
+
+void cut_lane(const LayerRef& ref, const Lane& from, const Stretch& stretch, Lane& to) {
+  const Page* pages = from.pages.data();
+  to.pages.assign(pages + page_reaching(from, stretch.begin),
+                  pages + pages_before(from, stretch.end));
+  // A part belongs to no one lane, so to it a home anchor is an anchor like any other.
+  const auto leave_home = [&] {
+    for (Page& page : to.pages) page.has_home = false;
+    to.attach(ref.runtime.pool, kHomeAnchor, nullptr);
+  };
+  leave_home();
+  std::vector<std::uint8_t> keep;
+  for (const std::int32_t position : positions_of(ref.config, to)) {
+    keep.push_back(position >= stretch.begin && position < stretch.end ? 1 : 0);
+  }
+  to.held = std::ssize(keep);
+  keep_tokens(ref, to, keep);
+  leave_home();
+}
+
+/// `origin` has seen the queries that guide the rounding.
+void seal_lane(const LayerRef& ref, const Lane& origin, Lane& lane) {
+  for (Page& page : lane.pages) {
+    if (!sealable(ref.config, page)) continue;
+    Scratch scratch;
+    seal_page(ref, page, key_feedback(ref, origin, scratch.take<float>(feedback_size(ref.config))));
+  }
+}
+
+bool holds_stretch(const LayerConfig& config, const Lane& lane, const Part& part) {
+  const auto present = [](const std::byte* block) { return block != nullptr; };
+  if (std::any_of(lane.attachments.begin(), lane.attachments.end(), present)) return false;
+  const Stretch stretch = stretch_of(part, config);
+  if (stretch.empty()) return lane.pages.empty();
+  const auto open = [&](const Page& page) { return sealable(config, page); };
+  return lane.held == stretch.end - stretch.begin && lane.pages.front().first == stretch.begin &&
+         lane.pages.back().last == stretch.end - 1 &&
+         (part.kind == Part::kRecent || std::none_of(lane.pages.begin(), lane.pages.end(), open));
+}
+
+/// A step's sealed part, and the same tokens while exact if the plan has them.
+struct Choice {
+  Part part;
+  const Contents* sealed;
+  const Contents* recent;
+};
+
+/// Newest first, in any one lane: the windows' parts, then those with the sinks.
+std::vector<Choice> choices_of(const Plan& plan, const LoadedParts& loaded) {
+  std::vector<Choice> choices;
+  for (const Part& part : plan.parts) {
+    if (part.kind != Part::kSealed) continue;
+    const Part recent = part.as(Part::kRecent);
+    const bool planned = std::binary_search(plan.parts.begin(), plan.parts.end(), recent);
+    choices.push_back(
+        {part, &loaded.at(part)->contents(), planned ? &loaded.at(recent)->contents() : nullptr});
+  }
+  std::sort(choices.begin(), choices.end(), [](const Choice& a, const Choice& b) {
+    return std::tie(a.part.window, a.part.end) > std::tie(b.part.window, b.part.end);
+  });
+  return choices;
+}
+
+void join_lane(std::span<const Choice> choices, std::size_t layer, std::size_t head, Lane& lane) {
+  bool all_open = true;  // No open page but those of the sinks may come before a sealed one.
+  for (const Choice& choice : choices) {
+    const Contents& source = all_open && choice.recent != nullptr ? *choice.recent : *choice.sealed;
+    const Lane& piece = source.layers[layer].lanes[head];
+    lane.pages.insert(lane.pages.end(), piece.pages.rbegin(), piece.pages.rend());
+    lane.held += piece.held;
+    for (const Page& page : piece.pages) all_open = all_open && !page.sealed();
+  }
+  std::reverse(lane.pages.begin(), lane.pages.end());
+}
+
+}  // namespace
+
+Draft cut_part(const SequenceState& sequence, const Part& part) {
+  CacheState& cache = *sequence.cache;
+  Draft draft(cache);
+  if (part.kind == Part::kWhole) {
+    draft.layers = sequence.layers;
+    draft.protected_positions = sequence.protected_positions;
+    return draft;
+  }
+  for (std::size_t i = 0; i < draft.layers.size(); ++i) {
+    const LayerRef ref{cache.runtime, cache.layers[i], draft.layers[i]};
+    ref.layer.length = part.end;
+    const Stretch stretch = stretch_of(part, ref.config);
+    for (int head = 0; head < ref.config.heads && !stretch.empty(); ++head) {
+      const Lane& origin = sequence.layers[i].lanes[head];
+      cut_lane(ref, origin, stretch, ref.layer.lanes[head]);
+      if (part.kind == Part::kSealed) seal_lane(ref, origin, ref.layer.lanes[head]);
+    }
+  }
+  return draft;
+}
+
+bool holds_part(const CacheState& cache, const Contents& contents, const Part& part) {
+  for (std::size_t i = 0; i < contents.layers.size(); ++i) {
+    if (contents.layers[i].length != part.end) return false;
+    for (const Lane& lane : contents.layers[i].lanes) {
+      if (part.kind != Part::kWhole && !holds_stretch(cache.layers[i], lane, part)) return false;
+    }
+  }
+  return true;
+}
+
+Contents join_parts(const CacheState& cache, const Plan& plan, const LoadedParts& loaded) {
+  const std::vector<Choice> choices = choices_of(plan, loaded);
+  Contents joined{cache.empty_layers(), {}};
+  for (std::size_t i = 0; i < joined.layers.size(); ++i) {
+    const LayerConfig& config = cache.layers[i];
+    Layer& layer = joined.layers[i];
+    layer.length = plan.length;
+    for (const Choice& choice : choices) {
+      if (choice.part.window != config.window) continue;
+      layer.horizon = choice.part.from > config.sinks ? choice.part.from : 0;
+    }
+    for (int head = 0; head < config.heads; ++head) join_lane(choices, i, head, layer.lanes[head]);
+  }
+  return joined;
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,24 @@
+// Cutting a sequence into parts, and joining parts into a sequence. Each part holds exactly its
+// own tokens, so parts from different sequences fit together. No token is quantized twice.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "storage/contents.h"
+#include "storage/prefix/plan.h"
+
+namespace tightkv::detail {
+
+using LoadedParts = std::map<Part, std::shared_ptr<const Held>>;
+
+/// One of the parts on offer, or the whole. It borrows every page that it can.
+Draft cut_part(const SequenceState& sequence, const Part& part);
+
+/// Whether contents that are safe to use are also what `cut_part` makes of this part.
+bool holds_part(const CacheState& cache, const Contents& contents, const Part& part);
+
+/// `loaded` has all of the plan's parts.
+Contents join_parts(const CacheState& cache, const Plan& plan, const LoadedParts& loaded);
+
+}  // namespace tightkv::detail

@@ -1,0 +1,184 @@
+#include "storage/prefix/store.h"
+
+#include <cstdio>
+#include <limits>
+
+#include "common/errors.h"
+#include "storage/container.h"
+#include "storage/prefix/directory.h"
+#include "storage/settings.h"
+
+namespace tightkv::detail {
+namespace {
+
+constexpr std::chrono::hours kLongestTimeout(24);
+
+void check_options(const CacheOptions& cache, const PrefixStoreOptions& options) {
+  if (!(options.timeout.count() > 0 && options.timeout < kLongestTimeout)) {
+    refuse("timeout is ", options.timeout.count(), "; pass seconds, above 0 and below a day");
+  }
+  if (options.backend && !options.directory.empty()) {
+    refuse("the store has both a directory and a backend; set one of them, or neither");
+  }
+  if ((options.backend || !options.directory.empty()) && cache.identity.empty()) {
+    refuse("the cache's identity is empty, so a shared store could not tell its model from ",
+           "another; give the cache an identity that names the model and its weights");
+  }
+}
+
+void check_whole(const SequenceState& sequence, std::int64_t tokens) {
+  for (std::size_t i = 0; i < sequence.layers.size(); ++i) {
+    if (sequence.layers[i].length == tokens) continue;
+    refuse("there are ", tokens, " token ids, but layer ", i, " has seen ",
+           sequence.layers[i].length, " tokens; to store a sequence whole, pass all of its ids");
+  }
+}
+
+template <class Known>
+std::vector<Part> parts_not_in(std::vector<Part> parts, const Known& known) {
+  std::erase_if(parts, [&](const Part& part) { return known.contains(part); });
+  return parts;
+}
+
+Digest pin_name(const Prefix& prefix) { return prefix.key(Part::whole(prefix.length())); }
+
+}  // namespace
+
+Store::Store(const Cache& cache, const PrefixStoreOptions& options, HashFunction hash)
+    : cache_(Access::state(cache)), options_(options), steps_(cache_->layers), hash_(hash) {
+  check_options(cache_->options, options);
+  std::shared_ptr<PrefixBackend> backend = options.backend;
+  if (!options.directory.empty()) {
+    backend = directory_backend(options.directory, options.max_bytes, options.timeout);
+  }
+  if (!backend) {
+    shelf_ = memory_shelf();
+    return;
+  }
+  // With the version in every key, releases that share a store never meet each other's entries.
+  const std::string name = message(kSnapshotVersion, Settings(cache_->options).portable_text());
+  root_ = hash_(std::as_bytes(std::span(name)));
+  shelf_ = backend_shelf(cache_, std::move(backend), options.timeout);
+}
+
+Visit Store::visit_for(TokenIds tokens, std::string_view salt) const {
+  return {std::make_shared<const Prefix>(hash_, root_, steps_, tokens, salt)};
+}
+
+Plan Store::plan_for(Match match, const std::set<Part>& present, std::int64_t length) const {
+  if (match == Match::kPrefix) return longest_hit(steps_, present, length);
+  return present.contains(Part::whole(length)) ? Plan{length, {Part::whole(length)}} : Plan{};
+}
+
+void Store::report(const Visit& visit) const {
+  if (visit.trouble.empty()) return;
+  const std::string text = message("prefix store: ", visit.trouble);
+  if (options_.warn) return options_.warn(text);
+  std::fprintf(stderr, "tightkv: %s\n", text.c_str());
+}
+
+/// Stores what the shelf lacks, and returns which of the sequence's parts it then has.
+std::set<Part> Store::stock(Visit& visit, Match match, const Sequence& sequence) {
+  const LockedSequence locked(sequence);
+  if (locked->cache != cache_) {
+    refuse("the sequence belongs to another cache; pass one of the cache that the store has");
+  }
+  const std::int64_t length = visit.prefix->length();
+  std::vector<Part> offered;
+  std::set<Part> present;
+  if (match == Match::kPrefix) {
+    offered = parts_on_offer(steps_, *locked, length);
+    present = shelf_->find(visit, offered);
+  } else {
+    check_whole(*locked, length);
+    if (length != 0) offered.push_back(Part::whole(length));
+  }
+  if (!visit.trouble.empty()) return {};
+  const std::vector<Part> missing = parts_not_in(offered, present);
+  shelf_->add(visit, missing, *locked, options_.max_bytes);
+  shelf_->touch(visit, offered);
+  if (missing.empty()) return present;
+
+  shelf_->trim(visit, options_.max_bytes);
+  present = shelf_->find(visit, offered);
+  const std::int64_t kept = plan_for(match, present, length).length;
+  const std::int64_t wanted = plan_for(match, {offered.begin(), offered.end()}, length).length;
+  if (kept < wanted) {
+    visit.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
+                           "max_bytes from ", options_.max_bytes, ", or unpin something"));
+  }
+  return present;
+}
+
+std::int64_t Store::put(Match match, TokenIds tokens, const Sequence& sequence,
+                        std::string_view salt) {
+  Visit visit = visit_for(tokens, salt);
+  const std::set<Part> present = stock(visit, match, sequence);
+  report(visit);
+  return plan_for(match, present, std::ssize(tokens)).length;
+}
+
+Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
+  Visit visit = visit_for(tokens, salt);
+  // The last token is left to be computed, since the caller needs its logits.
+  const std::int64_t length = std::ssize(tokens) - (match == Match::kPrefix ? 1 : 0);
+  std::set<Part> present =
+      shelf_->find(visit, match == Match::kPrefix ? parts_to_look_for(steps_, length)
+                                                  : std::vector{Part::whole(length)});
+  LoadedParts loaded;
+  Plan plan;
+  // A part may be gone or damaged by the time it is loaded, and a shorter hit may need others.
+  for (bool complete = false; !complete;) {
+    plan = plan_for(match, present, length);
+    shelf_->load(visit, parts_not_in(plan.parts, loaded), loaded);
+    const std::vector<Part> lost = parts_not_in(plan.parts, loaded);
+    for (const Part& part : lost) present.erase(part);
+    complete = lost.empty();
+  }
+  shelf_->touch(visit, plan.parts);
+  const bool whole = match == Match::kWhole && plan.length != 0;
+  Sequence sequence = sequence_from(
+      cache_, whole ? loaded.begin()->second->contents() : join_parts(*cache_, plan, loaded));
+  ++(plan.length != 0 ? hits_ : misses_);
+  hit_tokens_ += plan.length;
+  report(visit);
+  return sequence;
+}
+
+std::int64_t Store::pin(TokenIds tokens, std::string_view salt) {
+  Visit visit = visit_for(tokens, salt);
+  const std::int64_t length = std::ssize(tokens);
+  std::vector<Part> wanted = parts_to_look_for(steps_, length);
+  wanted.push_back(Part::whole(length));
+  const std::set<Part> present = shelf_->find(visit, wanted);
+  Plan plan = plan_for(Match::kPrefix, present, length);
+  if (present.contains(wanted.back())) {
+    plan.length = length;
+    plan.parts.push_back(wanted.back());
+  }
+  if (!plan.parts.empty()) shelf_->pin(visit, pin_name(*visit.prefix), plan.parts);
+  report(visit);
+  return visit.trouble.empty() ? plan.length : 0;
+}
+
+void Store::unpin(TokenIds tokens, std::string_view salt) {
+  Visit visit = visit_for(tokens, salt);
+  shelf_->pin(visit, pin_name(*visit.prefix), {});
+  shelf_->trim(visit, options_.max_bytes);
+  report(visit);
+}
+
+void Store::clear() {
+  Visit visit;
+  shelf_->trim(visit, 0);
+  report(visit);
+}
+
+PrefixStats Store::stats() {
+  Visit visit;
+  const std::size_t bytes = shelf_->trim(visit, std::numeric_limits<std::size_t>::max());
+  report(visit);
+  return {hits_, misses_, hit_tokens_, bytes};
+}
+
+}  // namespace tightkv::detail

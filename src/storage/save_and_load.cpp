@@ -1,0 +1,65 @@
+// The public calls that write and read snapshots.
+#include "storage/snapshot.h"
+#include "tightkv/cache.h"
+
+namespace tightkv {
+namespace {
+
+void write_to(detail::Sink& sink, const Sequence& sequence, std::span<const std::byte> extra) {
+  const detail::LockedSequence self(sequence);
+  write_snapshot(sink, *self->cache, detail::Settings(self->cache->options),
+                 {self->layers, self->protected_positions}, extra);
+}
+
+Sequence read_from(const detail::Source& source, const Cache& owner,
+                   std::vector<std::byte>* extra) {
+  const auto& cache = detail::Access::state(owner);
+  std::vector<std::byte> found;
+  const detail::Held held(cache,
+                          read_snapshot(source, *cache, detail::Settings(cache->options), found));
+  Sequence sequence = sequence_from(cache, held.contents());
+  if (extra != nullptr) *extra = std::move(found);
+  return sequence;
+}
+
+/// Calls `read(source)`, and adds the file's name to any complaint about it.
+template <class Read>
+auto with_file(const std::filesystem::path& path, const Read& read) {
+  try {
+    return read(detail::FileSource(path));
+  } catch (const SnapshotError& error) {
+    throw SnapshotError(detail::message(path.string(), ": ", error.what()));
+  }
+}
+
+}  // namespace
+
+void Sequence::save(const std::filesystem::path& path, std::span<const std::byte> extra) const {
+  detail::FileSink sink(detail::system::file_to_replace(path));
+  write_to(sink, *this, extra);
+  sink.file.commit(/*durable=*/true);
+}
+
+std::vector<std::byte> Sequence::to_bytes(std::span<const std::byte> extra) const {
+  detail::MemorySink sink;
+  write_to(sink, *this, extra);
+  return std::move(sink.written);
+}
+
+Sequence Cache::load(const std::filesystem::path& path, std::vector<std::byte>* extra) const {
+  return with_file(path,
+                   [&](const detail::Source& source) { return read_from(source, *this, extra); });
+}
+
+Sequence Cache::from_bytes(std::span<const std::byte> snapshot,
+                           std::vector<std::byte>* extra) const {
+  return read_from(detail::MemorySource(snapshot), *this, extra);
+}
+
+std::string snapshot_settings(const std::filesystem::path& path) {
+  return with_file(path, [](const detail::Source& source) {
+    return detail::ContainerReader(source, detail::kSnapshotTensors).settings();
+  });
+}
+
+}  // namespace tightkv

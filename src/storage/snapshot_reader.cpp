@@ -1,0 +1,179 @@
+#include <algorithm>
+
+#include "cache/eviction.h"
+#include "storage/lane_checks.h"
+#include "storage/snapshot.h"
+
+namespace tightkv::detail {
+namespace {
+
+/// Less than any page takes: 64 tokens of 32 channels at 2 bits, keys and values.
+constexpr std::uint64_t kLeastPageBytes = 1024;
+
+/// What a thread reads at a stretch. Segments at either end are verified twice.
+constexpr std::uint64_t kBytesPerTask = 32 * kSegmentBytes;
+
+/// Checks the tables against the cache and the file's size, and only then allocates any page.
+class SnapshotReader {
+ public:
+  SnapshotReader(const Source& source, CacheState& cache)
+      : container_(source, kSnapshotTensors),
+        cursor_(container_, 0),
+        cache_(cache),
+        draft_(cache) {}
+
+  Draft read(const Settings& settings, std::vector<std::byte>& extra) {
+    settings.check(container_.settings());
+    read_tables();
+    check_room_for(cache_, block_bytes_);
+    read_blocks();
+    check_lanes();
+    extra = read_tensor<std::byte>(kExtra);
+    return std::move(draft_);
+  }
+
+ private:
+  /// A block of the file, and the place in the draft for its address.
+  struct Destination {
+    std::byte** data;
+    std::uint64_t offset;
+    std::size_t bytes;
+  };
+
+  [[nodiscard]] std::uint64_t rows(SnapshotTensor tensor) const {
+    return container_.extent(tensor).rows;
+  }
+
+  template <class Row>
+  std::vector<Row> read_tensor(SnapshotTensor tensor) {
+    // It grows as it is verified, so a file that only claims to be large takes no memory.
+    std::vector<Row> table;
+    cursor_.seek(container_.extent(tensor).offset);
+    while (table.size() < rows(tensor)) {
+      const std::size_t done = table.size();
+      table.resize(std::min<std::uint64_t>(rows(tensor), done + kSegmentBytes));
+      cursor_.read(std::as_writable_bytes(std::span(table).subspan(done)));
+    }
+    return table;
+  }
+
+  static void check(std::size_t layer, std::string_view fault) {
+    if (!fault.empty()) reject_damaged("layer ", layer, " has ", fault);
+  }
+
+  void read_tables() {
+    std::size_t heads = 0;
+    for (const LayerConfig& config : cache_.layers) heads += config.heads;
+    if (rows(kLayers) != cache_.layers.size() || rows(kLanes) != heads ||
+        rows(kPages) > rows(kBlocks) / kLeastPageBytes) {
+      reject_damaged("its tables do not have the sizes that its settings and blocks imply");
+    }
+    const auto layer_rows = read_tensor<LayerRow>(kLayers);
+    const auto lane_rows = read_tensor<LaneRow>(kLanes);
+    read_protected_positions();
+    const auto page_rows = read_tensor<PageRow>(kPages);
+
+    auto lane_row = lane_rows.begin();
+    std::span<const PageRow> pages_left = page_rows;
+    destinations_.reserve(page_rows.size() + lane_rows.size() * kAttachmentCount);
+    for (std::size_t i = 0; i < layer_rows.size(); ++i) {
+      check(i, fault_in(cache_.layers[i], layer_rows[i]));
+      draft_.layers[i].length = layer_rows[i].length;
+      draft_.layers[i].horizon = layer_rows[i].horizon;
+      for (Lane& lane : draft_.layers[i].lanes) {
+        const auto pages = static_cast<std::uint64_t>(lane_row->pages);
+        if (pages > pages_left.size()) check(i, "more pages than the file lists");
+        list_pages(i, lane, pages_left.first(pages));
+        list_attachments(i, lane, *lane_row++);
+        pages_left = pages_left.subspan(pages);
+      }
+    }
+    if (!pages_left.empty() || block_bytes_ != rows(kBlocks)) {
+      reject_damaged("it holds pages or bytes that belong to no head");
+    }
+  }
+
+  void read_protected_positions() {
+    try {
+      draft_.protected_positions = checked_protected(cache_, read_tensor<std::int64_t>(kProtected));
+    } catch (const std::invalid_argument&) {
+      reject_damaged("it protects positions that cannot be protected");
+    }
+  }
+
+  void list_pages(std::size_t layer, Lane& lane, std::span<const PageRow> page_rows) {
+    const LayerConfig& config = cache_.layers[layer];
+    lane.pages.reserve(page_rows.size());  // So that their addresses stay.
+    for (const PageRow& row : page_rows) {
+      const Page* previous = lane.pages.empty() ? nullptr : &lane.pages.back();
+      check(layer, fault_in(config, draft_.layers[layer], row, previous));
+      lane.pages.push_back({.first = row.first,
+                            .last = row.last,
+                            .count = static_cast<std::uint8_t>(row.count),
+                            .capacity = static_cast<std::uint8_t>(row.capacity),
+                            .anchors = static_cast<std::uint8_t>(row.anchors),
+                            .listed = row.listed != 0,
+                            .has_home = row.has_home != 0});
+      lane.held += row.count;
+      list_block(layer, lane.pages.back().data, PageLayout(config.format, lane.pages.back()).bytes);
+    }
+  }
+
+  void list_attachments(std::size_t layer, Lane& lane, const LaneRow& row) {
+    for (int which = 0; which < kAttachmentCount; ++which) {
+      const std::int64_t bytes = row.attachment_bytes[which];
+      if (bytes == LaneRow::kAbsent) continue;
+      list_block(layer, lane.attachments[which], bytes);
+      if (which != kTally) continue;
+      lane.tallied = bytes / std::int64_t{sizeof(float)};
+      if (bytes % sizeof(float) != 0 || lane.tallied > lane.held) {
+        check(layer, "scores for tokens that it does not hold");
+      }
+    }
+  }
+
+  void list_block(std::size_t layer, std::byte*& data, std::uint64_t bytes) {
+    if (bytes > rows(kBlocks) - block_bytes_) check(layer, "more bytes than the file holds");
+    destinations_.push_back({&data, container_.extent(kBlocks).offset + block_bytes_, bytes});
+    block_bytes_ += bytes;
+  }
+
+  void read_blocks() {
+    const std::size_t tasks = block_bytes_ / kBytesPerTask + 1;
+    cache_.runtime.executor.run_if(tasks > 1, tasks, [&](std::size_t task) {
+      const std::size_t begin = destinations_.size() * task / tasks;
+      const std::size_t end = destinations_.size() * (task + 1) / tasks;
+      ContainerReader::Cursor own(container_, 0);
+      ContainerReader::Cursor& cursor = task == 0 ? cursor_ : own;
+      for (const Destination& block : std::span(destinations_).subspan(begin, end - begin)) {
+        *block.data = cache_.runtime.pool.allocate(block.bytes).release();
+        cursor.seek(block.offset);
+        cursor.read({*block.data, block.bytes});
+      }
+    });
+  }
+
+  void check_lanes() const {
+    for (std::size_t i = 0; i < draft_.layers.size(); ++i) {
+      for (const Lane& lane : draft_.layers[i].lanes) {
+        check(i, fault_in(cache_.layers[i], cache_.policy, lane));
+      }
+    }
+  }
+
+  ContainerReader container_;
+  ContainerReader::Cursor cursor_;
+  CacheState& cache_;
+  Draft draft_;
+  std::vector<Destination> destinations_;
+  std::uint64_t block_bytes_ = 0;
+};
+
+}  // namespace
+
+Draft read_snapshot(const Source& source, CacheState& cache, const Settings& settings,
+                    std::vector<std::byte>& extra) {
+  return SnapshotReader(source, cache).read(settings, extra);
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,94 @@
+#include <algorithm>
+
+#include "storage/snapshot.h"
+
+namespace tightkv::detail {
+namespace {
+
+std::int64_t attachment_bytes(const Lane& lane, int which) {
+  if (lane.attachments[which] == nullptr) return LaneRow::kAbsent;
+  // A tally's block may go on with the scores of tokens that were rolled back.
+  if (which == kTally) return lane.tallied * std::int64_t{sizeof(float)};
+  return static_cast<std::int64_t>(Pool::size_of(lane.attachments[which]));
+}
+
+struct Tables {
+  Tables(const CacheState& cache, const Contents& contents) {
+    for (std::size_t i = 0; i < contents.layers.size(); ++i) {
+      const Layer& layer = contents.layers[i];
+      layers.push_back({layer.length, layer.horizon});
+      for (const Lane& lane : layer.lanes) add(cache.layers[i].format, lane);
+    }
+  }
+
+  void add(const LaneFormat& format, const Lane& lane) {
+    LaneRow row{std::ssize(lane.pages), {}};
+    for (int which = 0; which < kAttachmentCount; ++which) {
+      row.attachment_bytes[which] = attachment_bytes(lane, which);
+      block_bytes += std::max<std::int64_t>(row.attachment_bytes[which], 0);
+    }
+    lanes.push_back(row);
+    for (const Page& page : lane.pages) {
+      pages.push_back({page.first, page.last, page.count, page.capacity, page.anchors,
+                       page.listed ? 1 : 0, page.has_home ? 1 : 0});
+      block_bytes += PageLayout(format, page).bytes;
+    }
+  }
+
+  std::vector<LayerRow> layers;
+  std::vector<LaneRow> lanes;
+  std::vector<PageRow> pages;
+  std::uint64_t block_bytes = 0;
+};
+
+/// Unused slots may hold tokens that were rolled back, so they are written as zeros.
+void write_page(ContainerWriter& writer, const LaneFormat& format, const Page& page) {
+  const std::size_t bytes = PageLayout(format, page).bytes;
+  if (page.count == page.capacity) return writer.write({page.data, bytes});
+  Scratch scratch;
+  Page clean = page;
+  clean.data = scratch.zeros<std::byte>(bytes);
+  const PageView from(format, page);
+  const PageView to(format, clean);
+  for (int slot = 0; slot < page.count; ++slot) copy_token(from, slot, to, slot);
+  if (page.listed) std::copy_n(from.positions, page.count, to.positions);
+  if (page.anchors > 1) std::copy_n(from.anchor_ids, page.count, to.anchor_ids);
+  for (const Side side : {Side::kKeys, Side::kValues}) {
+    const SideView& view = side_of(from, side);
+    if (view.bits == 0) continue;
+    std::copy_n(view.anchors, page.anchors * view.width, side_of(to, side).anchors);
+  }
+  writer.write({clean.data, bytes});
+}
+
+void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& lane) {
+  for (const Page& page : lane.pages) write_page(writer, format, page);
+  for (int which = 0; which < kAttachmentCount; ++which) {
+    const std::int64_t bytes = attachment_bytes(lane, which);
+    if (bytes > 0) writer.write({lane.attachments[which], static_cast<std::size_t>(bytes)});
+  }
+}
+
+}  // namespace
+
+void write_snapshot(Sink& sink, const CacheState& cache, const Settings& settings,
+                    const Contents& contents, std::span<const std::byte> extra) {
+  const Tables tables(cache, contents);
+  const std::array<std::uint64_t, kSnapshotTensors.size()> rows{
+      tables.layers.size(), tables.lanes.size(), contents.protected_positions.size(),
+      tables.pages.size(),  tables.block_bytes,  extra.size()};
+  ContainerWriter writer(sink, settings.text(), kSnapshotTensors, rows);
+  writer.write(std::as_bytes(std::span(tables.layers)));
+  writer.write(std::as_bytes(std::span(tables.lanes)));
+  writer.write(std::as_bytes(std::span(contents.protected_positions)));
+  writer.write(std::as_bytes(std::span(tables.pages)));
+  for (std::size_t i = 0; i < contents.layers.size(); ++i) {
+    for (const Lane& lane : contents.layers[i].lanes) {
+      write_lane(writer, cache.layers[i].format, lane);
+    }
+  }
+  writer.write(extra);
+  writer.finish();
+}
+
+}  // namespace tightkv::detail

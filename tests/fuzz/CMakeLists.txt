@@ -1,0 +1,27 @@
+# A project of its own, since it takes Clang and instruments the library. See .ci/storage.
+cmake_minimum_required(VERSION 3.21)
+project(tightkv_fuzz LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
+include(${root}/cmake/header_libraries.cmake)
+
+# Only what a loaded sequence can reach, and only the scalar kernels, whose every access is checked.
+foreach(folder cache common eviction eviction/policies formats kernels/scalar lanes paging storage)
+  file(GLOB found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
+  list(APPEND sources ${found})
+endforeach()
+
+add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources})
+target_include_directories(snapshot_fuzzer PRIVATE ${root}/include ${root}/src ${root}/tests/cpp)
+target_compile_definitions(snapshot_fuzzer PRIVATE TIGHTKV_TEST_DATA="${root}/tests/data" _GLIBCXX_ASSERTIONS)
+target_precompile_headers(snapshot_fuzzer PRIVATE <algorithm> <filesystem> <functional> <map> <mutex> <sstream>)
+target_link_libraries(snapshot_fuzzer PRIVATE tightkv_header_libraries)
+
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_compile_options(snapshot_fuzzer PRIVATE -O1 -gline-tables-only ${sanitizers})
+target_link_options(snapshot_fuzzer PRIVATE ${sanitizers})
+# Coverage of the arithmetic would cost most of the time, and lead to no new input.
+set_source_files_properties(${root}/src/kernels/scalar/kernels.cpp ${root}/src/storage/hash.cpp
+  PROPERTIES COMPILE_OPTIONS -fno-sanitize=fuzzer SKIP_PRECOMPILE_HEADERS ON)

@@ -1,0 +1,103 @@
+// Whatever the bytes, loading either refuses them or gives a sequence that is safe to use.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "common/arithmetic.h"
+#include "kernels/kernels.h"
+#include "reference.h"
+#include "storage/container.h"
+#include "storage/version_1.h"
+
+extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
+
+namespace tightkv::detail {
+
+namespace scalar {
+extern const Kernels kKernels;
+}
+
+const Kernels& active_kernels() { return scalar::kKernels; }
+
+namespace {
+
+/// Takes the end of the file for its checksums, and makes them right.
+void repair_checksums(std::span<std::byte> file) {
+  const std::size_t segments = ceil_div(file.size(), kSegmentBytes + sizeof(Digest));
+  if (file.size() <= segments * sizeof(Digest)) return;
+  std::span<std::byte> rest = file.first(file.size() - segments * sizeof(Digest));
+  for (std::byte* checksum = rest.data() + rest.size(); !rest.empty(); checksum += sizeof(Digest)) {
+    const std::span<std::byte> segment = rest.first(std::min(rest.size(), kSegmentBytes));
+    std::memcpy(checksum, digest(segment).data(), sizeof(Digest));
+    rest = rest.subspan(segment.size());
+  }
+}
+
+/// Numbers that are not finite, and lengths at the limit, are refused when they are met.
+template <class Call>
+void unless_refused(const Call& call) {
+  try {
+    call();
+  } catch (const std::invalid_argument&) {
+  }
+}
+
+void exercise(const Cache& cache, Sequence& sequence) {
+  for (int layer = 0; layer < 2; ++layer) static_cast<void>(sequence.read(layer, 0));
+  unless_refused([&] { sequence.fork().evict(0.5); });
+  for (int layer = 0; layer < 2; ++layer) {
+    test::Step step(0, 3, cache.options().layers[layer], 2);
+    unless_refused([&] { step.attend(sequence, layer); });
+  }
+  unless_refused([&] { sequence.rollback(20); });
+  unless_refused([&] { sequence.evict(0.7); });
+  // What was accepted must still be acceptable.
+  const std::vector<std::byte> again = sequence.to_bytes();
+  if (cache.from_bytes(again).to_bytes() != again) std::abort();
+}
+
+void try_everywhere(std::span<const std::byte> snapshot) {
+  static const std::vector<Cache> caches = [] {
+    std::vector<Cache> all;
+    for (const test::Version1& saved : test::kVersion1) all.push_back(saved.cache());
+    return all;
+  }();
+  for (const Cache& cache : caches) {
+    std::optional<Sequence> sequence;
+    try {
+      sequence = cache.from_bytes(snapshot);
+    } catch (const SnapshotError&) {
+    }
+    if (sequence) exercise(cache, *sequence);
+    sequence.reset();
+    if (cache.stats().bytes != 0) std::abort();
+  }
+}
+
+}  // namespace
+}  // namespace tightkv::detail
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  const auto input = std::as_bytes(std::span(data, size));
+  std::vector<std::byte> snapshot(input.begin(), input.end());
+  tightkv::detail::repair_checksums(snapshot);
+  tightkv::detail::try_everywhere(snapshot);
+  return 0;
+}
+
+/// Most of a file is numbers that mean little, and most changes of size are refused at once. So
+/// most mutations keep the size, and half of them aim at the tables that follow the header.
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size,
+                                               std::size_t most, unsigned seed) {
+  constexpr std::size_t kTableBytes = 320;
+  std::uint64_t header = 0;
+  if (size >= sizeof header) std::memcpy(&header, data, sizeof header);
+  if (seed % 8 == 0 || header >= size || size - header < sizeof header + kTableBytes) {
+    return LLVMFuzzerMutate(data, size, most);
+  }
+  const bool tables = seed % 2 == 1;
+  const std::size_t length = tables ? kTableBytes : size;
+  LLVMFuzzerMutate(tables ? data + sizeof header + header : data, length, length);
+  return size;
+}

@@ -1,0 +1,117 @@
+"""Takes snapshots apart and puts them together by docs/snapshot-format.md, without the library."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+
+from tightkv._core import digest
+
+SEGMENT = 65536
+TENSORS = {
+    "layers": "I64",
+    "lanes": "I64",
+    "protected": "I64",
+    "pages": "I32",
+    "blocks": "U8",
+    "extra": "U8",
+    "checksums": "U8",
+}
+BITS = {"exact": 0, "int8": 8, "int4": 4, "int3": 3, "int2": 2}
+
+
+def take_apart(snapshot):
+    """The metadata, and tensors that may be edited."""
+    header = json.loads(snapshot[8 : 8 + int.from_bytes(snapshot[:8], "little")])
+    tensors = {name: array.copy() for name, array in safetensors.numpy.load(snapshot).items()}
+    return header["__metadata__"], tensors
+
+
+def put_together(metadata, tensors):
+    """With correct checksums, whatever the rest holds."""
+    header_bytes = 4096
+    data = b"".join(tensors[name].tobytes() for name in TENSORS if name != "checksums")
+    segments = -(-(header_bytes + len(data)) // SEGMENT)
+    tensors = tensors | {"checksums": np.empty((segments, 16), np.uint8)}
+    header, offset = {"__metadata__": metadata}, 0
+    for name, dtype in TENSORS.items():
+        offsets = [offset, offset := offset + tensors[name].nbytes]
+        header[name] = {"dtype": dtype, "shape": tensors[name].shape, "data_offsets": offsets}
+    text = json.dumps(header).encode().ljust(header_bytes - 8)
+    body = np.frombuffer(len(text).to_bytes(8, "little") + text + data, np.uint8)
+    return body.tobytes() + b"".join(digest(body[i * SEGMENT :][:SEGMENT]) for i in range(segments))
+
+
+def decode(snapshot):
+    """(positions, keys, values) of every token held, for each lane."""
+    metadata, tensors = take_apart(snapshot)
+    settings = json.loads(metadata["settings"])
+    blocks, pages, rows = _Bytes(tensors["blocks"]), iter(tensors["pages"]), iter(tensors["lanes"])
+    lanes = []
+    for index in range(settings["layers"]):
+        layer = {name: v[index] if isinstance(v, list) else v for name, v in settings.items()}
+        for _ in range(layer["kv_heads"]):
+            count, *attachments = next(rows)
+            decoded = [_page(blocks, layer, *next(pages).tolist()) for _ in range(count)]
+            lanes.append([np.concatenate(arrays) for arrays in zip(*decoded, strict=True)])
+            blocks.take(np.uint8, sum(max(size, 0) for size in attachments))
+    return lanes
+
+
+class _Bytes:
+    def __init__(self, array):
+        self.rest = array.tobytes()
+
+    def take(self, dtype, *shape):
+        if dtype == "bfloat16":
+            return (self.take(np.uint16, *shape).astype(np.uint32) << 16).view(np.float32)
+        array = np.frombuffer(self.rest, dtype, np.prod(shape))
+        self.rest = self.rest[array.nbytes :]
+        return array.reshape(shape)
+
+
+def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home):
+    positions = blocks.take(np.int32, capacity) if listed else np.arange(first, last + 1)
+    ids = blocks.take(np.uint8, 64) if anchors > 1 else np.zeros(64, int)
+    result = [positions[:count]]
+    for is_key, dim, format in [(True, "head_dim", "format"), (False, "value_dim", "value_format")]:
+        width, bits = -(-layer[dim] // 32) * 32, BITS[layer[format]] if anchors else 0
+        if bits:
+            scales, gains = blocks.take("bfloat16", 64, 1), blocks.take(np.int8, 64, 1)
+            anchor = blocks.take("bfloat16", anchors, width)[ids]
+            codes = _codes(blocks, bits, width, 64).T if is_key else _codes(blocks, bits, 64, width)
+            tokens = 64 * _unrotate(gains / 32 * anchor + scales * (codes - (2**bits - 1) / 2))
+        elif is_key:
+            tokens = blocks.take(layer["dtype"], width, capacity).T
+        else:
+            tokens = blocks.take(layer["dtype"], capacity, width)
+        result.append(tokens[:count, : layer[dim]].astype(np.float64))
+    return result
+
+
+def _codes(blocks, bits, depth, columns):
+    stored = blocks.take(np.uint8, depth // 32, bits, columns, 4).astype(int)
+    codes = np.empty((depth, columns), int)
+    for row in range(depth):
+        words, quad = stored[row // 32, :, :, row % 4], row % 32 // 4
+        if bits == 3 and quad >= 6:
+            codes[row] = (words[quad - 6] >> 6) | ((words[2] >> quad & 1) << 2)
+        else:
+            word, place = divmod(quad, 8 // bits)
+            codes[row] = (words[word] >> place * bits) % 2**bits
+    return codes
+
+
+def _unrotate(tokens):
+    state, signs = 5919, []
+    for _ in range(2048):
+        state = (state * 6364136223846793005 + 1442695040888963407) % 2**64
+        signs.append(-1 if state >> 63 else 1)
+    width = tokens.shape[1]
+    block = 1 << width.bit_length() - 1
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for i in range(block)] for j in range(block)])
+    hadamard = hadamard / np.sqrt(block)
+    if block != width:
+        tokens[:, -block:] = tokens[:, -block:] @ hadamard * signs[1024:][:block]
+    tokens[:, :block] = tokens[:, :block] @ hadamard * signs[:block]
+    return tokens

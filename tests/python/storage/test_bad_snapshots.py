@@ -1,0 +1,230 @@
+"""A bad snapshot is refused with its cause, and changes nothing."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tightkv
+from reference import contents, inv_freq, make_cache, qkv
+from snapshot_files import put_together, take_apart
+from tightkv import SnapshotError
+
+ROPE = tightkv.Rope(inv_freq(64))
+
+
+def saved(tokens=200, **options):
+    seq = make_cache(**options).sequence()
+    seq.attend(0, *qkv(tokens, heads=2, kv_heads=options.get("kv_heads", 1)))
+    return seq.to_bytes()
+
+
+@pytest.fixture
+def cache():
+    """It must come out of the test as it went in."""
+    cache = make_cache(format="int4", sinks=0, recent=0)
+    live = cache.load(saved(64, format="int4", sinks=0, recent=0))
+    before = contents(live), cache.stats().bytes, cache.stats().sequences
+    yield cache
+    assert (contents(live), cache.stats().bytes, cache.stats().sequences) == before
+
+
+def test_a_file_cut_at_any_length_is_refused(cache):
+    whole = memoryview(saved(64, format="int4", sinks=0, recent=0))
+    for length in range(len(whole)):
+        with pytest.raises(SnapshotError, match="cut short"):
+            cache.load(whole[:length])
+    with pytest.raises(SnapshotError, match="too long"):
+        cache.load(bytes(whole) + b"\0")
+
+
+def test_a_flip_of_any_byte_is_refused(cache):
+    snapshot = bytearray(saved(64, format="int4", sinks=0, recent=0))
+    for index in range(len(snapshot)):
+        snapshot[index] ^= 1 << index % 8
+        with pytest.raises(SnapshotError):
+            cache.load(snapshot)
+        snapshot[index] ^= 1 << index % 8
+
+
+def test_a_late_flip_in_a_large_file_is_named_and_frees_what_was_read(cache, tmp_path):
+    seq = make_cache(format="int4", sinks=0, recent=0).sequence()
+    seq.append(0, *qkv(64_000)[1:])
+    snapshot = bytearray(seq.to_bytes())
+    snapshot[-5000] ^= 1
+    (tmp_path / "late").write_bytes(snapshot)
+    reserved = cache.stats().reserved_bytes
+    with pytest.raises(SnapshotError, match=r"late: .*checksum"):
+        cache.load(tmp_path / "late")
+    assert cache.stats().reserved_bytes <= reserved + 2**21  # The pool keeps one spare slab.
+
+
+def test_what_is_no_file_is_refused(cache, tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing"):
+        cache.load(tmp_path / "missing")
+    with pytest.raises(IsADirectoryError):
+        cache.load(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SnapshotError):
+        cache.load(tmp_path / "pipe")
+    with pytest.raises(TypeError, match="snapshot is a int"):
+        cache.load(3)
+
+
+def with_header(text):
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"GGUF\3\0\0\0" + bytes(100), "not a tightkv file"),
+        (b"\xff" * 64, "not a tightkv file"),
+        (safetensors.numpy.save({"weight": np.zeros(4)}, {"format": "pt"}), 'format is "pt"'),
+        (safetensors.numpy.save({"weight": np.zeros(4)}), "not a tightkv file"),
+        (with_header(b"[" * 200_000 + b"]" * 200_000), "not a JSON object"),
+        (with_header(b'{"\xff": 1}'), "not a JSON object"),
+    ],
+    ids=["gguf", "noise", "weights", "no metadata", "deep", "not UTF-8"],
+)
+def test_a_foreign_file_is_refused(cache, content, cause):
+    with pytest.raises(SnapshotError, match=cause):
+        cache.load(content)
+
+
+def test_a_newer_file_says_to_upgrade(cache):
+    metadata, tensors = take_apart(cache.sequence().to_bytes())
+    with pytest.raises(SnapshotError, match=r'version "2".*upgrade'):
+        cache.load(safetensors.numpy.save(tensors, metadata | {"version": "2"}))
+
+
+BASE = {"kv_heads": 2, "window": 100, "identity": "a", "rope": ROPE, "policy": "snapkv", "sinks": 4}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": "int4"},
+        {"value_format": "int4"},
+        {"dtype": "bfloat16"},
+        {"window": 101},
+        {"window": None},
+        {"identity": "b"},
+        {"identity": ""},
+        {"kv_heads": 1, "head_dim": 128},
+        {"value_dim": 63},
+        {"layers": 2},
+        {"recent": 127},
+        {"sinks": 3},
+        {"shift_sinks": True},
+        {"budget": 500},
+        {"policy": "tova"},
+        {"policy": tightkv.Policy("snapkv", window=8)},
+        {"policy": tightkv.Policy("snapkv", share="head")},
+        {"rope": None},
+        {"rope": tightkv.Rope(inv_freq(64, 10_001))},
+        {"rope": tightkv.Rope(inv_freq(32))},
+        {"rope": tightkv.Rope(inv_freq(64), interleaved=True)},
+    ],
+    ids=lambda change: "+".join(change),
+)
+def test_another_setting_is_refused_by_name(change):
+    with pytest.raises(SnapshotError) as refusal:
+        make_cache(**BASE | change).load(saved(**BASE))
+    assert all(f" {name}" in str(refusal.value) for name in change)
+
+
+def test_a_setting_of_one_layer_is_refused_by_name():
+    uniform, mixed = make_cache(layers=3), make_cache(layers=3, window=[None, 8, None], sinks=4)
+    with pytest.raises(SnapshotError, match=r"window\[1\] is 8 there and none here"):
+        uniform.load(mixed.sequence().to_bytes())
+    with pytest.raises(SnapshotError, match=r"window\[1\] is none there and 8 here"):
+        mixed.load(uniform.sequence().to_bytes())
+
+
+def test_what_gives_the_bytes_no_meaning_may_differ():
+    rope = tightkv.Rope(inv_freq(64).astype(np.float32))
+    cache = make_cache(**BASE | {"rope": rope, "threads": 1, "max_bytes": 10**6})
+    assert cache.load(saved(**BASE)).length() == 200
+
+
+FIRST, LAST, COUNT, CAPACITY, ANCHORS, LISTED, HAS_HOME = range(7)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "index", "value", "cause"),
+    [
+        ("layers", (0, 0), -1, "impossible length"),
+        ("layers", (0, 0), 2**31, "impossible length"),
+        ("layers", (0, 0), 199, "out of order"),
+        ("layers", (0, 1), 70, "window"),
+        ("lanes", (0, 0), 2**40, "more pages"),
+        ("lanes", (0, 0), -1, "more pages"),
+        ("lanes", (0, 0), 4, "belong to no head"),
+        ("lanes", (0, 1), 2**40, "more bytes"),
+        ("lanes", (0, 2), -2, "more bytes"),
+        ("lanes", (0, 2), 0, "home anchor"),
+        ("lanes", (0, 3), 0, "policy"),
+        ("lanes", (0, 3), 804, "scores for tokens"),
+        ("pages", (0, CAPACITY), 80, "capacity"),
+        ("pages", (0, COUNT), 17, "overfull"),
+        ("pages", (1, ANCHORS), 17, "anchors"),
+        ("pages", (1, FIRST), 3, "out of order"),
+        ("pages", (1, LAST), 2**31 - 1, "out of order"),
+        ("pages", (1, LISTED), 2, "flags"),
+        ("pages", (1, HAS_HOME), 1, "home anchor"),
+        ("pages", (3, ANCHORS), 1, "sealed page"),
+    ],
+)
+def test_forged_tables_are_refused(tensor, index, value, cause):
+    options = {"format": "int4", "policy": "snapkv"}
+    metadata, tensors = take_apart(saved(**options))
+    assert make_cache(**options).load(put_together(metadata, tensors)).length() == 200
+    tensors[tensor][index] = value
+    with pytest.raises(SnapshotError, match=cause):
+        make_cache(**options).load(put_together(metadata, tensors))
+
+
+@pytest.mark.parametrize(
+    ("policy", "attachment", "offset", "value"),
+    [
+        ("snapkv", 1, 0, 129),  # Samples in the query moments.
+        ("snapkv", 4, 0, 65),  # Tokens remembered.
+        ("snapkv", 4, 4, 3),  # Query heads.
+        ("snapkv", 4, 16, 199),  # The first position remembered.
+        ("tova", 4, 4, 0),
+        ("expected_attention", 4, 4, -1),
+        ("expected_attention", 4, 8, 3),
+    ],
+)
+def test_forged_attachments_are_refused(policy, attachment, offset, value):
+    options = {"format": "int4", "policy": policy, "rope": ROPE}
+    metadata, tensors = take_apart(saved(**options))
+    start = offset - tensors["lanes"][0, attachment:].clip(0).sum()
+    tensors["blocks"][start : start + 4].view(np.int32)[0] = value
+    with pytest.raises(SnapshotError, match=r"moments|policy"):
+        make_cache(**options).load(put_together(metadata, tensors))
+
+
+@pytest.mark.parametrize(("offset", "cause"), [(4, "out of order"), (256, "anchor")])
+def test_a_forged_packed_page_is_refused(offset, cause):
+    cache = make_cache(sinks=0, recent=0)
+    seq = cache.sequence()
+    seq.append(0, *qkv(128)[1:])
+    seq.retain(0, 0, range(0, 128, 2))
+    metadata, tensors = take_apart(seq.to_bytes())
+    tensors["blocks"][offset] = 200
+    with pytest.raises(SnapshotError, match=cause):
+        cache.load(put_together(metadata, tensors))
+
+
+def test_one_policys_state_is_not_taken_for_anothers():
+    metadata, tensors = take_apart(saved(policy="h2o"))
+    settings = json.loads(metadata["settings"])
+    settings["policy"]["name"] = "tova"
+    with pytest.raises(SnapshotError, match="policy"):
+        make_cache(policy="tova").load(
+            put_together(metadata | {"settings": json.dumps(settings)}, tensors)
+        )
