@@ -91,8 +91,9 @@ def run(
 
     if tokenizer.eos_token_id in answer:
         answer = answer[: answer.index(tokenizer.eos_token_id)]
+    first_sentence = "".join(str(tokenizer.decode(answer)).strip().partition(".")[:2])
     return Run(
-        str(tokenizer.decode(answer)).strip(),
+        first_sentence,
         size,
         prefill_rate=prompt.shape[1] / (prefilled - started),
         decode_rate=DECODE_STEPS / (finished - prefilled),
@@ -123,7 +124,7 @@ def main() -> int:
     with Progress(console=console, refresh_per_second=2) as bar:
         runs = {name: run(model, tokenizer, prompt, c, name, bar) for name, c in caches.items()}
 
-    table = Table("Cache", "Answer", "Bytes", "Prefill, tokens/s", "Decode, tokens/s")
+    table = Table("Cache", "Answer", "Bytes", "Prefill,\ntokens/s", "Decode,\ntokens/s")
     for name, result in runs.items():
         rates = f"{result.prefill_rate:.0f}", f"{result.decode_rate:.1f}"
         table.add_row(name, escape(result.answer), f"{result.bytes:,}", *rates)
@@ -131,8 +132,8 @@ def main() -> int:
     stock, tight = runs.values()
     console.print(
         f"tightkv is {stock.bytes / tight.bytes:.1f}x smaller and decodes "
-        f"{tight.decode_rate / stock.decode_rate:.1f}x as fast, with {tightkv.isa()} kernels "
-        f"on {torch.get_num_threads()} threads."
+        f"{tight.decode_rate / stock.decode_rate:.1f}x as fast.\n"
+        f"Instruction set: {tightkv.isa()}, on {torch.get_num_threads()} threads."
     )
     return 0 if PASS_CODE in tight.answer else 1
 
