@@ -20,8 +20,13 @@ target_precompile_headers(snapshot_fuzzer PRIVATE <algorithm> <filesystem> <func
 target_link_libraries(snapshot_fuzzer PRIVATE tightkv_header_libraries)
 
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-target_compile_options(snapshot_fuzzer PRIVATE -O1 -gline-tables-only ${sanitizers})
+target_compile_options(snapshot_fuzzer PRIVATE -gline-tables-only ${sanitizers})
 target_link_options(snapshot_fuzzer PRIVATE ${sanitizers})
-# Coverage of the arithmetic would cost most of the time, and lead to no new input.
-set_source_files_properties(${root}/src/kernels/scalar/kernels.cpp ${root}/src/storage/hash.cpp
-  PROPERTIES COMPILE_OPTIONS -fno-sanitize=fuzzer SKIP_PRECOMPILE_HEADERS ON)
+
+# A short run spends longer compiling than fuzzing, so only the hot files are optimized. Coverage of
+# those that do arithmetic would lead to no new input.
+set_source_files_properties(${root}/src/storage/container.cpp
+  PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(
+  ${root}/src/formats/page.cpp ${root}/src/kernels/scalar/kernels.cpp ${root}/src/storage/hash.cpp
+  PROPERTIES COMPILE_OPTIONS "-O1;-fno-sanitize=fuzzer" SKIP_PRECOMPILE_HEADERS ON)
