@@ -9,12 +9,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv.cli import ask, bench, evaluate
+from tightkv.cli import ask, bench, evaluate, inspect, size
 
 COMMANDS = {
     "ask": ask,
     "bench": bench,
     "eval": evaluate,
+    "inspect": inspect,
+    "size": size,
 }
 
 # The extra that installs each optional package.

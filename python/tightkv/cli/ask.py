@@ -2,10 +2,13 @@
 
 import argparse
 import io
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from tightkv import StoreWarning
 from tightkv.cli._arguments import FORMATS, add_model_arguments, count, fraction, positive
 from tightkv.cli._document import read_document
 
@@ -20,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", help="what chooses those tokens (default: echo, or keydiff without RoPE)")
     add("--recent", type=count, default=128, help="newest tokens kept exact (default: %(default)s)")
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
+    add("--no-store", action="store_true", help="neither use nor add to the 2 GB of documents kept")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     from tightkv.transformers import Context
 
     model, tokenizer = load_model(arguments.model, arguments.dtype)
-    with progress_bar() as bar:
+    with progress_bar() as bar, warnings.catch_warnings(record=True) as troubles:
+        warnings.simplefilter("always", StoreWarning)
         task = bar.add_task("Reading", total=None)
         context = Context(
             model,
@@ -43,8 +48,11 @@ def run(arguments: argparse.Namespace) -> None:
             keep=arguments.keep,
             policy=arguments.policy,
             recent=arguments.recent,
+            store=None if arguments.no_store else _store_directory(),
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
+    for text in dict.fromkeys(str(trouble.message) for trouble in troubles):
+        _note(f"Warning: {text}")
     tokens = context.cache.get_seq_length()
     _note(
         f"Read {tokens:,} tokens into {context.stats().bytes / 1e6:.1f} MB; "
@@ -60,6 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.questions or not sys.stdin.isatty():
                 raise
             _note(str(error))  # Someone typing should not have to wait for a second reading.
+
+
+def _store_directory() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path("~/.cache")) / "tightkv"
 
 
 def _typed_questions() -> Iterator[str]:

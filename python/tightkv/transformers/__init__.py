@@ -2,5 +2,6 @@
 
 from tightkv.transformers._cache import TightCache
 from tightkv.transformers._context import Context
+from tightkv.transformers._store import ModelStore
 
-__all__ = ["Context", "TightCache"]
+__all__ = ["Context", "ModelStore", "TightCache"]

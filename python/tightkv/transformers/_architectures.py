@@ -64,12 +64,7 @@ def check_supported(model: PreTrainedModel) -> None:
             "pass the model itself, not its config or a wrapper"
         )
     model_type, config = model.config.model_type, text_config(model)
-    if model_type not in ARCHITECTURES:
-        raise ValueError(
-            f"TightCache does not support {model_type!r} models, only {', '.join(ARCHITECTURES)}. "
-            "Others may compute on what the cache returns, or attend in a pattern that only "
-            "their mask describes; use a stock cache"
-        )
+    _check_model_type(model_type)
     for setting in ("add_cross_attention", "use_bidirectional_attention"):
         if getattr(config, setting, False):
             raise ValueError(
@@ -89,17 +84,34 @@ def check_supported(model: PreTrainedModel) -> None:
         )
 
 
-def cache_options(model: PreTrainedModel, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords for `tightkv.Cache`: what the model implies, then `overrides`."""
-    config = text_config(model)
+def _check_model_type(model_type: str) -> None:
+    if model_type not in ARCHITECTURES:
+        raise ValueError(
+            f"TightCache does not support {model_type!r} models, only {', '.join(ARCHITECTURES)}. "
+            "Others may compute on what the cache returns, or attend in a pattern that only "
+            "their mask describes; use a stock cache"
+        )
+
+
+def shape_options(model_config: PreTrainedConfig) -> dict[str, Any]:
+    """The keywords for `tightkv.Cache` that follow from a model's configuration alone."""
+    _check_model_type(model_config.model_type)
+    config = model_config.get_text_config(decoder=True)
     heads = config.num_attention_heads
-    keeps_own_dtype = model.dtype == torch.bfloat16 or overrides.get("format") == "exact"
     return {
         "layers": config.num_hidden_layers,
         "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
         "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "window": ARCHITECTURES[model_config.model_type](config),
+    }
+
+
+def cache_options(model: PreTrainedModel, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for `tightkv.Cache`: what the model implies, then `overrides`."""
+    keeps_own_dtype = model.dtype == torch.bfloat16 or overrides.get("format") == "exact"
+    return {
+        **shape_options(model.config),
         "dtype": _DTYPES[model.dtype] if keeps_own_dtype else "float16",
-        "window": ARCHITECTURES[model.config.model_type](config),
         "rope": _ropes(model),
         **overrides,
     }

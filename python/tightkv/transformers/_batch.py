@@ -35,6 +35,7 @@ class Batch:
         kv_heads: list[int],
         windows: list[int | None],
         scores_or_evicts: bool,
+        store: tightkv.PrefixStore | None,
     ) -> None:
         self.cache = cache
         self.decoder = decoder
@@ -42,10 +43,13 @@ class Batch:
         self.windows = windows
         self.sequences: list[tightkv.Sequence] = []
         self.history = NO_TOKENS
+        self.store = store
+        # The last history that is known to come from its token ids alone, and so may be stored.
+        self.stored_history: Tokens | None = None
         # Whether a pass may end in draft tokens that `crop` will take back.
         self.drafting = False
         self.observer: Observer | None = None
-        self._scores_or_evicts = scores_or_evicts
+        self.scores_or_evicts = scores_or_evicts
         self._pass: ForwardPass | None = None
         self._staged: tuple[torch.Tensor, torch.Tensor] | None = None
         self._draft: _Draft | None = None
@@ -58,7 +62,7 @@ class Batch:
     def begin_pass(self, tokens: Tokens) -> None:
         self.settle()
         rows, columns = tokens.shape
-        if self.drafting and self._scores_or_evicts:
+        if self.drafting and self.scores_or_evicts:
             self._draft = _Draft(self.sequences, self.history)
         # A pass that truncation could not undo runs on forks, which replace the rows at its end.
         beyond_rollback = columns > _SURE_ROLLBACK and any(self.windows)
@@ -142,6 +146,11 @@ class Batch:
             for index, row in enumerate(rows)
         ]
         self.history = self.history[rows] if rows else NO_TOKENS
+
+    def replace(self, sequences: list[tightkv.Sequence], history: Tokens) -> None:
+        """Takes rows that were computed elsewhere."""
+        self.settle()
+        self.sequences, self.history = sequences, history
 
     def fork(self) -> "Batch":
         self.settle()

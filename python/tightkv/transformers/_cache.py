@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -9,30 +10,41 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 import tightkv
-from tightkv.transformers._architectures import cache_options, changing_rope_type, check_supported
+from tightkv._snapshot_settings import saved_keywords
+from tightkv.transformers._architectures import changing_rope_type, check_supported
 from tightkv.transformers._batch import Batch
 from tightkv.transformers._hooks import install_hooks
 from tightkv.transformers._layer import TightLayer
+from tightkv.transformers._saving import load_batch, save_batch
+from tightkv.transformers._store import ModelStore, StoreArgument, full_options, open_store
 
 
 class TightCache(Cache):
     """A paged, quantized cache for `model.generate` or `model(...)`, as `past_key_values`.
 
-    `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope` and `dtype` come from
-    the model unless they are given. The model still works with stock caches afterwards.
+    `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope`, `dtype` and `identity`
+    come from the model unless they are given. The model still works with stock caches afterwards.
+
+    With a `store` (a directory, a Redis URL or a `ModelStore`), `generate` starts from the longest
+    stored prefix of its prompt, and stores what is new.
     """
 
-    def __init__(self, model: PreTrainedModel, **options: Any) -> None:
+    def __init__(
+        self, model: PreTrainedModel, *, store: StoreArgument = None, **options: Any
+    ) -> None:
         check_supported(model)
-        options = cache_options(model, options)
+        options = full_options(model, options, store)
+        core = store._cache if isinstance(store, ModelStore) else _core_cache(model, options)
         layers = options["layers"]
         self._batch = Batch(
-            _core_cache(model, options),
+            core,
             model.base_model,
             kv_heads=_per_layer(options["kv_heads"], layers),
             windows=_per_layer(options["window"], layers),
             scores_or_evicts=any(options.get(name) is not None for name in ("policy", "budget")),
+            store=open_store(core, store),
         )
+        self._identity = options["identity"]
         super().__init__(layers=[TightLayer(self._batch) for _ in range(layers)])
         install_hooks(model)
 
@@ -53,6 +65,26 @@ class TightCache(Cache):
     def stats(self) -> tightkv.Stats:
         """The memory held by all rows, and by any forks of this cache."""
         return self._batch.cache.stats()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all rows and their token ids to one snapshot; see `tightkv.Sequence.save`."""
+        if not self._identity:
+            raise ValueError(
+                "the cache's identity is empty, as it is for a model whose weights are not plain "
+                "tensors; pass identity= to name the model and its weights"
+            )
+        save_batch(self._batch, path)
+
+    @classmethod
+    def load(
+        cls, model: PreTrainedModel, path: str | os.PathLike[str], **options: Any
+    ) -> "TightCache":
+        """The cache that was saved, with its settings. Another model raises `SnapshotError`."""
+        saved = saved_keywords(path)
+        del saved["identity"]
+        cache = cls(model, **saved | options)
+        load_batch(cache._batch, path)
+        return cache
 
     def fork(self) -> "TightCache":
         """An independent cache that shares this one's pages. `copy.deepcopy` does the same."""

@@ -1,5 +1,6 @@
 """Context: a document that is read once, compressed, and then asked any number of questions."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
+from tightkv._snapshot_settings import saved_keywords
 from tightkv.transformers._architectures import cache_options, check_supported, position_limit
 from tightkv.transformers._cache import TightCache, check_keep
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._kvzip import kvzip_scores
-from tightkv.transformers._prefill import Progress, prefill
+from tightkv.transformers._prefill import Progress
+from tightkv.transformers._reuse import read
+from tightkv.transformers._store import StoreArgument, given_options
 
 
 class Context:
@@ -21,6 +25,8 @@ class Context:
     `options` are `TightCache`'s. Given `keep` or `budget`, the policy defaults to "echo", or to
     "keydiff" for a model without fixed RoPE. With `keep` it may also be "kvzip", which reads the
     text twice. `progress` is called with the tokens done so far and their total.
+
+    With a `store`, only what it lacks is read. An evicted context is stored whole.
     """
 
     def __init__(
@@ -31,11 +37,13 @@ class Context:
         *,
         keep: float | None = None,
         progress: Progress | None = None,
+        store: StoreArgument = None,
         **options: Any,
     ) -> None:
         _check_text("text", text)
         if keep is not None:
             check_keep(keep)
+        options = given_options(options, store)
         replays = options.get("policy") == "kvzip"
         if replays:
             _check_kvzip(keep, options)
@@ -43,11 +51,7 @@ class Context:
         elif options.get("policy") is None and (keep or options.get("budget")):
             options["policy"] = default_policy(model, options)
 
-        self.cache = TightCache(model, **options)
-        self._model = model
-        self._tokenizer = tokenizer
-        self._chat = ChatFormat(tokenizer)
-        self._limit = None if options.get("shift_sinks") else position_limit(model)
+        self._set_up(model, tokenizer, TightCache(model, store=store, **options), options)
 
         tokens = self._chat.document(text)
         if self._limit is not None and len(tokens) + len(self._chat.question("")) >= self._limit:
@@ -56,12 +60,41 @@ class Context:
                 f"{self._limit:,}, question and answer included; shorten it or use another model"
             )
         readings = 2 if replays else 1
-        prefill(model, self.cache, tokens, _reading(progress, 0, readings))
-        if replays:
-            scores = kvzip_scores(model, self._chat, self.cache, _reading(progress, 1, readings))
-            self.cache.sequences[0].evict(keep or 1, share="model", scores=scores)
-        elif keep is not None:
-            self.cache.evict(keep)
+
+        def compress() -> None:
+            if replays:
+                scores = kvzip_scores(
+                    model, self._chat, self.cache, _reading(progress, 1, readings)
+                )
+                self.cache.sequences[0].evict(keep or 1, share="model", scores=scores)
+            else:
+                self.cache.evict(keep or 1)
+
+        salt = f"keep={float(keep or 1)} kvzip={replays}"
+        first_reading = _reading(progress, 0, readings)
+        read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
+
+    @classmethod
+    def load(
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        path: str | os.PathLike[str],
+        **options: Any,
+    ) -> "Context":
+        """The context that was saved, with its settings. Another model raises `SnapshotError`."""
+        cache = TightCache.load(model, path, **options)
+        if cache.batch_size != 1:
+            raise tightkv.SnapshotError(
+                f"{path} holds {len(cache.sequences)} rows, but a context has one; "
+                "use TightCache.load()"
+            )
+        context = cls.__new__(cls)
+        context._set_up(model, tokenizer, cache, saved_keywords(path))
+        return context
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.cache.save(path)
 
     def ask(
         self, question: str, max_new_tokens: int = 256, streamer: BaseStreamer | None = None
@@ -98,6 +131,19 @@ class Context:
 
     def stats(self) -> tightkv.Stats:
         return self.cache.stats()
+
+    def _set_up(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        cache: TightCache,
+        options: dict[str, Any],
+    ) -> None:
+        self.cache = cache
+        self._model = model
+        self._tokenizer = tokenizer
+        self._chat = ChatFormat(tokenizer)
+        self._limit = None if options.get("shift_sinks") else position_limit(model)
 
 
 # These override whatever the checkpoint's generation config asks for.

@@ -15,6 +15,7 @@ from tightkv.transformers._architectures import text_config
 from tightkv.transformers._attention import route_attention
 from tightkv.transformers._keyword import keyword_in
 from tightkv.transformers._layer import find_batch
+from tightkv.transformers._reuse import reusing
 from tightkv.transformers._tokens import check_conversation, new_tokens
 
 # Transformers builds no mask when it is handed one with four dimensions.
@@ -31,7 +32,7 @@ def install_hooks(model: PreTrainedModel) -> None:
         decoder.register_forward_pre_hook(partial(_before_forward, parameters), with_kwargs=True)
         decoder.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
     if model.can_generate() and _first_time(model, "generate"):
-        _wrap(model, "generate", _generate)
+        _wrap(model, "generate", _generate, model)
         if model.config.model_type == "phi3":
             _wrap(model, "prepare_inputs_for_generation", _prepare_phi3_inputs)
 
@@ -44,10 +45,12 @@ def _first_time(module: torch.nn.Module, hook: str) -> bool:
     return first
 
 
-def _wrap(model: PreTrainedModel, method: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(model: PreTrainedModel, method: str, wrapper: Callable[..., Any], *more: Any) -> None:
     original = getattr(model, method)
     # A partial, not a closure, and without the annotations: the model can be copied and pickled.
-    wrapped = update_wrapper(partial(wrapper, original), original, ("__name__", "__doc__"), ())
+    wrapped = update_wrapper(
+        partial(wrapper, original, *more), original, ("__name__", "__doc__"), ()
+    )
     setattr(model, method, wrapped)
 
 
@@ -101,7 +104,9 @@ def _check_plain_causal_attention(decoder: PreTrainedModel, arguments: Mapping[s
         )
 
 
-def _generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _generate(
+    original: Callable[..., Any], model: PreTrainedModel, /, *args: Any, **kwargs: Any
+) -> Any:
     batch = find_batch(kwargs.get(keyword_in(kwargs)))
     if batch is None:
         return original(*args, **kwargs)
@@ -111,7 +116,8 @@ def _generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if batch.seen and ids is not None and (mask is None or mask.shape == ids.shape):
         check_conversation(ids, batch.history)
     try:
-        return original(*args, **kwargs)
+        with reusing(model, kwargs[keyword_in(kwargs)], ids, kwargs):
+            return original(*args, **kwargs)
     finally:
         batch.drafting = False  # Transformers turns this on, and never off.
         batch.settle()

@@ -12,6 +12,13 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path, monkeypatch):
+    """Stands in for the user's cache directory."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture
 def document(tmp_path):
     path = tmp_path / "boats.txt"

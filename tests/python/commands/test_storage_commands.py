@@ -1,0 +1,70 @@
+"""`tightkv inspect`, `tightkv size`, and the store behind `tightkv ask`."""
+
+import re
+
+import pytest
+
+import tightkv
+from reference import FORMATS, inv_freq, make_cache, qkv
+from tightkv.cli import main
+from tightkv.transformers import TightCache
+from tiny_models import random_ids, tiny_model
+
+ASK = ["When?", "--max-new-tokens", 8]
+
+
+def test_a_second_ask_reads_nothing(tightkv_command, document, cache_home, monkeypatch):
+    first = tightkv_command("ask", document, *ASK)
+    assert len(list((cache_home / "tightkv").iterdir())) == 1
+    monkeypatch.setattr("tightkv.transformers._reuse.prefill", lambda *_: pytest.fail("read again"))
+    assert tightkv_command("ask", document, *ASK) == first
+
+
+def test_ask_works_without_a_store_or_with_a_broken_one(tightkv_command, document, cache_home):
+    status, answer, _ = tightkv_command("ask", document, *ASK, "--no-store")
+    assert (status, cache_home.exists()) == (0, False)
+    cache_home.touch()
+    status, output, errors = tightkv_command("ask", document, *ASK)
+    assert (status, output) == (0, answer)
+    assert errors.startswith("Warning: prefix store:")
+
+
+def test_inspect_describes_and_verifies(tmp_path, capsys):
+    rope, policy = tightkv.Rope(inv_freq(64)), tightkv.Policy("snapkv", window=8)
+    options = {"format": "int3", "window": [None, None, 50], "identity": "a\x1b[0m"}
+    seq = make_cache(layers=3, rope=rope, policy=policy, **options).sequence()
+    for layer in range(3):
+        seq.attend(layer, *qkv(1000))
+    seq.evict(0.5)
+    path = tmp_path / "a"
+    seq.save(path)
+    assert main(["inspect", str(path)]) == 0
+    facts = dict(re.findall(r"^  (.{16})(.*)$", capsys.readouterr().out, re.MULTILINE))
+    assert {name.strip(): fact for name, fact in facts.items()}.items() >= {
+        "format": "int3",
+        "identity": r"a\x1b[0m",
+        "policy": "snapkv window=8.0",
+        "window": "none (x2), 50",
+        "tokens seen": "1,000",
+        "tokens visible": "350 a head, from 50 to 500",
+    }.items()
+
+    damaged = bytearray(path.read_bytes())
+    damaged[-1000] ^= 1
+    path.write_bytes(damaged)
+    assert main(["inspect", str(path)]) == 1
+    output, errors = capsys.readouterr()
+    assert (output, errors.count("\n"), "checksum" in errors) == ("", 1, True)
+
+
+@pytest.mark.parametrize(("model_type", "tokens"), [("llama", 3), ("llama", 1000), ("gemma2", 901)])
+def test_size_says_what_a_cache_takes_without_the_weights(tmp_path, capsys, model_type, tokens):
+    model = tiny_model(model_type)
+    model.config.save_pretrained(tmp_path)
+    assert main(["size", str(tmp_path), "--tokens", str(tokens)]) == 0
+    sizes = dict(re.findall(r"(\w+) +([\d,]+) bytes", capsys.readouterr().out))
+    assert list(sizes) == FORMATS
+    for format, size in sizes.items():
+        cache = TightCache(model, format=format, dtype="float16")
+        model(random_ids(tokens), past_key_values=cache)
+        assert size == f"{cache.stats().bytes:,}"
