@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "formats/float8.h"
 #include "formats/page.h"
@@ -26,7 +25,7 @@ struct ScatteredRows {
   std::ptrdiff_t offset;
   ops::Element element;
   int dim;
-  std::span<const std::byte* const> upcoming;  // Rows to fetch meanwhile.
+  const std::byte* const* upcoming;  // [64]: rows to fetch meanwhile.
 };
 
 struct EngineKernels {

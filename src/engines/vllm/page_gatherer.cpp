@@ -27,10 +27,8 @@ bool PageGatherer::advance() {
   page_.last = static_cast<std::int32_t>(next_ + upcoming_ - 1);
   page_.count = upcoming_;
   for (const Rows& rows : sides_) {
-    // Spare slots repeat the last token, so that nothing unwritten in a pool is ever read.
-    for (int slot = 0; slot < kPageTokens; ++slot) {
-      rows.current[slot] = rows.upcoming[std::min(slot, upcoming_ - 1) * heads_];
-    }
+    for (int slot = 0; slot < kPageTokens; ++slot)
+      rows.current[slot] = rows.upcoming[slot * heads_];
   }
   next_ += upcoming_;
   look_ahead();
@@ -46,11 +44,14 @@ const Page& PageGatherer::gather(int head) {
 
 void PageGatherer::look_ahead() {
   upcoming_ = static_cast<int>(std::min<std::int64_t>(kPageTokens, end_ - next_));
+  if (upcoming_ == 0) return;
   const std::int64_t page_size = pools_.keys.shape[1];
-  for (int token = 0; token < upcoming_; ++token) {
-    const std::int64_t page = index_at(pools_.block_table, sequence_, (next_ + token) / page_size);
+  for (int token = 0; token < kPageTokens; ++token) {
+    // Spare slots repeat the last token, so that nothing unwritten in a pool is ever read.
+    const std::int64_t position = next_ + std::min(token, upcoming_ - 1);
+    const std::int64_t page = index_at(pools_.block_table, sequence_, position / page_size);
     for (const Rows& rows : sides_) {
-      const std::byte* row = address_of(*rows.pool, page, (next_ + token) % page_size, first_head_);
+      const std::byte* row = address_of(*rows.pool, page, position % page_size, first_head_);
       const std::ptrdiff_t step = rows.pool->strides[2] * size_of(rows.pool->element);
       for (int head = 0; head < heads_; ++head) {
         rows.upcoming[token * heads_ + head] = row + head * step;
@@ -63,9 +64,8 @@ void PageGatherer::look_ahead() {
 /// tokens. That makes long runs of memory in both layouts.
 ScatteredRows PageGatherer::rows_of(const Rows& rows, int head) const {
   const Array& pool = *rows.pool;
-  const std::span<const std::byte* const> all(rows.upcoming, upcoming_ * heads_);
   return {rows.current, head * pool.strides[2] * size_of(pool.element), pool.element,
-          static_cast<int>(pool.shape[3]), all.subspan(head * upcoming_, upcoming_)};
+          static_cast<int>(pool.shape[3]), rows.upcoming + head * kPageTokens};
 }
 
 }  // namespace tightkv::detail

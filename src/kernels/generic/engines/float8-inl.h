@@ -1,6 +1,8 @@
 // To and from FP8.
 
+using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Words) / 2)));
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
+using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
 
 /// `Float8::encode` in every lane, sign-extended.
 TIGHTKV_INLINE Ints float8_of(Floats x, const Float8& type) {
@@ -28,7 +30,7 @@ void store_float8(const float* from, int dim, float scale, const Float8& type, s
 template <ops::Element kElement>
 TIGHTKV_INLINE Shorts halves_of(Shorts x) {
   if constexpr (kElement == ops::Element::kFloat8E5M2) return x & 0xff00;
-  const Shorts magnitude = x & 0x7f00;
-  const Shorts nan = (magnitude + 0x100) & 0x8000;  // Only 0x7f carries, into the exponent's top.
-  return (x & 0x8000) | ((magnitude | nan) >> 1);
+  const auto shifted =
+      __builtin_bit_cast(Shorts, __builtin_bit_cast(SignedShorts, x) >> 1) & 0xbf80;
+  return shifted | ((shifted + 0x80) & 0x4000);  // Only NaN carries, into the exponent's top bit.
 }

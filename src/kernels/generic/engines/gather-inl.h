@@ -9,44 +9,44 @@ class Gather {
  public:
   explicit Gather(const ScatteredRows& from) : from_(from), row_bytes_(from.dim * kSize) {}
 
-  /// Keys are transposed as words, so narrow elements share the cost of each shuffle.
-  void keys(const PageView& page) const {
+  TIGHTKV_INLINE void keys(const PageView& page) const {
     const Index channel_bytes = Index{page.capacity} * kGatheredSize;
-    for (int token = 0; token < round_up<int>(page.count, kCapacityStep); token += kLanes) {
+    const int tokens = round_up<int>(page.count, kCapacityStep);
+    for (int token = 0; token < tokens; token += kUnitsPerWord * kLanes) {
       std::byte* column = exact_token(page, Side::kKeys, token);
       for (Index byte = 0; byte < row_bytes_; byte += kVectorBytes) {
-        Words square[kLanes];
-        if (byte + kVectorBytes <= row_bytes_) [[likely]] {
+        Words squares[kUnitsPerWord][kLanes];
+        load_squares(token, byte, squares);
+        for (Index part = 0; part < kUnitsPerWord; ++part) {
+          Words square[kLanes];
+          std::copy_n(squares[part], kLanes, square);
+          transpose(square);
           TIGHTKV_UNROLL
-          for (int i = 0; i < kLanes; ++i) square[i] = load<Words>(row(token + i) + byte);
-        } else {
-          for (int i = 0; i < kLanes; ++i) square[i] = load_tail<Words>(token + i, byte);
-        }
-        transpose(square);
-        const Index words = std::min(ceil_div(row_bytes_ - byte, 4), Index{kLanes});
-        for (Index i = 0; i < words; ++i) {
-          fetch(token + i, byte);
-          store_channels(column + (byte + 4 * i) / kSize * channel_bytes, channel_bytes, square[i]);
+          for (Index i = 0; i < kLanes; ++i) {
+            const Index start = byte + 4 * i + 2 * part;
+            if (start >= row_bytes_) break;
+            store_unit(column + start / kSize * channel_bytes, channel_bytes, square[i]);
+            if (byte % kLine == 0) fetch(token + part * kLanes + i, byte);
+          }
         }
       }
     }
   }
 
-  void values(const PageView& page) const {
-    constexpr Index kStep = kVectorBytes * kSize / kGatheredSize;
-    using Bytes [[gnu::vector_size(kStep)]] = std::uint8_t;
-    for (int token = 0; token < page.count; ++token) {
-      std::byte* to = exact_token(page, Side::kValues, token);
-      for (Index byte = 0; byte < row_bytes_; byte += kStep, to += kVectorBytes) {
-        fetch(token, byte);
-        const auto x = byte + kStep <= row_bytes_ ? load<Bytes>(row(token) + byte)
-                                                  : load_tail<Bytes>(token, byte);
-        if constexpr (kSize == 1) {
-          store(to, halves_of<kElement>(__builtin_convertvector(x, Shorts) << 8));
-        } else {
-          store(to, x);
-        }
+  TIGHTKV_INLINE void values(const PageView& page) const {
+    constexpr Index kStep = sizeof(Step);
+    const int tokens = page.count;
+    const Index stride = Index{page.values.width} * kGatheredSize;
+    std::byte* const first = exact_token(page, Side::kValues, 0);
+    for (int token = 0; token < tokens; ++token) {
+      for (Index byte = 0; byte < row_bytes_; byte += kLine) fetch(token, byte);
+      const std::byte* from = row(token);
+      std::byte* to = first + token * stride;
+      Index byte = 0;
+      for (; byte + kStep <= row_bytes_; byte += kStep, to += kVectorBytes) {
+        store_values(to, load<Step>(from + byte));
       }
+      if (byte < row_bytes_) store_values(to, load_tail<Step>(token, byte));
     }
   }
 
@@ -56,6 +56,9 @@ class Gather {
                                  : kElement == ops::Element::kFloat16 ? 2
                                                                       : 1;
   static constexpr Index kGatheredSize = kSize == 4 ? 4 : 2;
+  // Keys are transposed in units of a gathered element's size: one channel, or two of FP8.
+  static constexpr Index kUnitsPerWord = 4 / kGatheredSize;
+  using Step = std::conditional_t<kSize == 1, Bytes, Words>;  // Of values: it fills one vector.
 
   [[nodiscard]] TIGHTKV_INLINE const std::byte* row(Index token) const {
     return from_.rows[token] + from_.offset;
@@ -68,29 +71,45 @@ class Gather {
     return x;
   }
 
-  /// For each line read, asks for one line of a row to come.
+  /// Called once for each line read, so that a row to come arrives at the same pace.
   TIGHTKV_INLINE void fetch(Index token, Index byte) const {
-    if (byte % kLine == 0 && token < std::ssize(from_.upcoming)) {
-      __builtin_prefetch(from_.upcoming[token] + byte, 0, 2);
+    __builtin_prefetch(from_.upcoming[token] + byte, 0, 2);
+  }
+
+  /// The words of a square's vector hold one unit each of as many tokens as fit. With two, the
+  /// first square has the even units and the second the odd ones.
+  TIGHTKV_INLINE void load_squares(Index token, Index byte, Words (*squares)[kLanes]) const {
+    const bool whole = byte + kVectorBytes <= row_bytes_;
+    for (Index i = 0; i < kLanes; ++i, token += kUnitsPerWord) {
+      const auto a = whole ? load<Words>(row(token) + byte) : load_tail<Words>(token, byte);
+      if constexpr (kUnitsPerWord == 1) {
+        squares[0][i] = a;
+      } else {
+        const auto b =
+            whole ? load<Words>(row(token + 1) + byte) : load_tail<Words>(token + 1, byte);
+        squares[0][i] = (a & 0xffffU) | (b << 16);
+        squares[1][i] = (a >> 16) | (b & 0xffff0000U);
+      }
     }
   }
 
-  /// Each lane of `word` has neighbouring channels of one token.
-  TIGHTKV_INLINE static void store_channels(std::byte* to, Index stride, Words word) {
-    if constexpr (kSize == 4) {
-      store(to, word);
-    } else if constexpr (kSize == 2) {
-      store_pair(to, stride, word);
+  /// Stores the same unit of a vector's worth of tokens.
+  TIGHTKV_INLINE static void store_unit(std::byte* to, Index channel_bytes, Words units) {
+    if constexpr (kSize == 1) {
+      const auto pairs = __builtin_bit_cast(Shorts, units);
+      store(to, halves_of<kElement>(pairs << 8));
+      store(to + channel_bytes, halves_of<kElement>(pairs));
     } else {
-      const auto pairs = __builtin_bit_cast(Shorts, word);
-      store_pair(to, 2 * stride, __builtin_bit_cast(Words, halves_of<kElement>(pairs << 8)));
-      store_pair(to + stride, 2 * stride, __builtin_bit_cast(Words, halves_of<kElement>(pairs)));
+      store(to, units);
     }
   }
 
-  TIGHTKV_INLINE static void store_pair(std::byte* to, Index stride, Words pair) {
-    store_shorts(to, pair & 0xffffU);
-    store_shorts(to + stride, pair >> 16);
+  TIGHTKV_INLINE static void store_values(std::byte* to, Step x) {
+    if constexpr (kSize == 1) {
+      store(to, halves_of<kElement>(__builtin_convertvector(x, Shorts) << 8));
+    } else {
+      store(to, x);
+    }
   }
 
   ScatteredRows from_;
