@@ -76,7 +76,7 @@ struct CacheOptions {
   std::optional<Policy> policy{};
   std::optional<std::int64_t> budget{};  ///< Tokens per head, on average over unwindowed layers.
   bool shift_sinks = false;              ///< Attention places the sinks just before the window.
-  std::optional<int> threads{};          ///< By default OpenMP's count.
+  std::optional<int> threads{};          ///< By default OpenMP's count, or every core.
   std::optional<std::size_t> max_bytes{};
   std::string identity{};  ///< Names the model.
   Allocator allocator{};

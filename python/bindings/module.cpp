@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "formats/format.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
 
@@ -16,6 +17,9 @@ NB_MODULE(_core, module) {
              "The instruction set that new caches use. The variable TIGHTKV_ISA forces one.");
   module.def("supported_isas", &tightkv::supported_isas,
              "The instruction sets that this CPU can run, fastest first.");
+  nanobind::list formats;
+  for (const auto& format : tightkv::detail::kFormats) formats.append(format.name);
+  module.attr("FORMATS") = nanobind::tuple(formats);
   tightkv::python::bind_options(module);
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);

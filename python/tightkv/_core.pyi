@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 from tightkv._core_ops import *  # noqa: F403
 
+FORMATS: tuple[str, ...]
+
 class CacheFull(MemoryError): ...
 class SnapshotError(ValueError): ...
 

@@ -104,7 +104,9 @@ class RedisBackend:
         It takes a thread, since socket timeouts cover neither a slow name lookup nor a reply that
         trickles in. While one is still stuck, no other is started.
         """
-        outcome: list[Any] | str = f"no answer within {self._timeout:g} s; check it, or raise timeout"
+        outcome: list[Any] | str = (
+            f"no answer within {self._timeout:g} s; check it, or raise timeout"
+        )
 
         def send() -> None:
             nonlocal outcome

@@ -1,5 +1,7 @@
 #include "c_api/arguments.h"
 
+#include "formats/format.h"
+
 namespace tightkv::detail {
 
 static_assert(TKV_FLOAT32 == static_cast<int>(DType::kFloat32) &&
@@ -18,7 +20,7 @@ DType dtype_of(std::string_view name, tkv_dtype dtype) {
 }
 
 Format format_of(std::string_view name, tkv_format format) {
-  return enum_of(name, format, Format::kInt2, "TKV_EXACT, TKV_INT8, TKV_INT4, TKV_INT3, TKV_INT2");
+  return enum_of(name, format, kFormats.back().format, "TKV_EXACT or a TKV_INT* format");
 }
 
 std::optional<Share> share_of(std::string_view name, tkv_share share) {

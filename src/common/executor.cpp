@@ -7,7 +7,8 @@
 #include <mutex>
 #include <thread>
 
-#include "common/system.h"
+#include "common/thread_pool.h"
+#include "system/process.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -45,14 +46,14 @@ struct Job {
 }  // namespace
 
 int Executor::threads() const {
-  if (parallel_for_.run != nullptr) {
-    static const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-    return threads_.value_or(cores);
-  }
+  if (parallel_for_.run == nullptr) {
+    if (system::forked()) return 1;
 #ifdef _OPENMP
-  if (!system::forked()) return threads_.value_or(omp_get_max_threads());
+    return threads_.value_or(omp_get_max_threads());
 #endif
-  return 1;
+  }
+  static const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  return threads_.value_or(cores);
 }
 
 void Executor::dispatch(std::size_t count, Call call, const void* closure) const {
@@ -65,11 +66,15 @@ void Executor::dispatch(std::size_t count, Call call, const void* closure) const
         parallel_for_.context, std::min<std::size_t>(count, team),
         [](void* shared, std::size_t /*worker*/) { static_cast<Job*>(shared)->drain(); }, &job);
   } else {
-    // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
 #ifdef _OPENMP
+    // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
 #pragma omp parallel num_threads(team)
-#endif
     job.drain();
+#else
+    share_with_pool(
+        static_cast<int>(std::min<std::size_t>(count, team)) - 1,
+        [](void* shared) noexcept { static_cast<Job*>(shared)->drain(); }, &job);
+#endif
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }

@@ -8,7 +8,7 @@
 
 namespace tightkv::detail {
 
-/// Runs tasks on OpenMP's threads or the embedder's.
+/// Runs tasks on the embedder's threads, or else OpenMP's, or else the library's own.
 class Executor {
  public:
   Executor() = default;

@@ -90,6 +90,7 @@ void share_as_pyramid(std::span<const std::span<Contest>> layers, std::span<Cont
     const double height = (centre - static_cast<double>(i) / last) / std::max(centre, 1 - centre);
     fill_each(layers[i], std::llround(mean + reach * height));
   }
+  fill(all, quota.places(all));  // The places that short lanes could not use.
 }
 
 }  // namespace

@@ -16,13 +16,14 @@ struct FormatInfo {
   float gaussian_step;  // The best spacing of levels for N(0,1); 0 to span each token's range.
 };
 
-inline constexpr std::array<FormatInfo, 5> kFormats{{
+/// In the order of `Format`.
+inline constexpr auto kFormats = std::to_array<FormatInfo>({
     {"exact", Format::kExact, 0, 0.0F},
     {"int8", Format::kInt8, 8, 0.0F},
     {"int4", Format::kInt4, 4, 0.335F},
     {"int3", Format::kInt3, 3, 0.586F},
     {"int2", Format::kInt2, 2, 0.996F},
-}};
+});
 
 const FormatInfo& info_of(Format format);
 

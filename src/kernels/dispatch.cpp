@@ -2,11 +2,10 @@
 #include <cstdlib>
 
 #include "common/errors.h"
-#include "common/system.h"
 #include "kernels/kernels.h"
 #include "tightkv/isa.h"
 
-// Fastest first. Each name is a folder beside this file, and a field of CpuFeatures.
+// Fastest first. Each name is a folder beside this file.
 #if defined(__x86_64__)
 #define TIGHTKV_FOR_EACH_ISA(X) X(avx512_vnni) X(avx512) X(avx_vnni) X(avx2) X(scalar)
 #elif defined(__aarch64__)
@@ -20,6 +19,7 @@ namespace detail {
 
 #define TIGHTKV_DECLARE(isa)     \
   namespace isa {                \
+  bool supported();              \
   extern const Kernels kKernels; \
   }
 TIGHTKV_FOR_EACH_ISA(TIGHTKV_DECLARE)
@@ -28,19 +28,18 @@ namespace {
 
 struct Isa {
   std::string_view name;
-  bool system::CpuFeatures::*supported;
+  bool (*supported)();
   const Kernels* kernels;
 };
 
-#define TIGHTKV_LIST(isa) Isa{#isa, &system::CpuFeatures::isa, &isa::kKernels},
+#define TIGHTKV_LIST(isa) Isa{#isa, isa::supported, &isa::kKernels},
 constexpr std::array kIsas{TIGHTKV_FOR_EACH_ISA(TIGHTKV_LIST)};
 
 const std::vector<Isa>& runnable_isas() {
   static const std::vector<Isa> runnable = [] {
-    const system::CpuFeatures features = system::cpu_features();
     std::vector<Isa> isas;
     for (const Isa& isa : kIsas) {
-      if (features.*isa.supported) isas.push_back(isa);
+      if (isa.supported()) isas.push_back(isa);
     }
     return isas;
   }();

@@ -1,15 +1,16 @@
 // Every header that kernels use, included before a target region opens. Their inline functions are
-// then baseline code, whichever copy the linker keeps. The *-inl.h files include nothing of the
-// kind.
+// then baseline code, whichever copy the linker keeps. The *-inl.h files include none of them.
 //
-// Inside its region, an instruction set defines this vector layer and includes
-// generic/kernels-inl.h:
+// An instruction set defines `supported()` before its region. Inside it, it defines this vector
+// layer, and then includes generic/kernels-inl.h:
 //
-//   kLanes; Floats, Ints, Words       vectors of so many float, int32 and uint32, with C's
-//   operators kFloatTile, kCodeTile             rows and vectors of a product that fit the
-//   registers mul_add, to_floats, round_to_ints, any_greater load_halves, store_halves float16 <->
-//   Floats load_shorts, store_shorts         uint16 <-> Words load_bytes, store_bytes int8 <-> Ints
-//   Dot<bits, signed coefficients>    the 4-way byte product; see generic/code_product-inl.h
+// - Floats, Ints, Words: vectors of kLanes float, int32 and uint32, with C's operators.
+// - kFloatTile, kCodeTile: the rows and vectors of a product that fit the registers.
+// - mul_add, to_floats, round_to_ints, any_greater.
+// - load_halves, store_halves: float16 <-> Floats.
+// - load_shorts, store_shorts: uint16 <-> Words.
+// - load_bytes, store_bytes: int8 <-> Ints.
+// - Dot<bits, signed coefficients>: the 4-way byte product of generic/code_product-inl.h.
 #pragma once
 
 #include <algorithm>
@@ -29,8 +30,12 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+
+#include "kernels/x86_features.h"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+
+#include "system/process.h"
 #endif
 
 #define TIGHTKV_PRAGMA(...) _Pragma(#__VA_ARGS__)

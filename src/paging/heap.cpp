@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/arithmetic.h"
-#include "common/system.h"
+#include "system/process.h"
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>

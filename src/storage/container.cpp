@@ -13,9 +13,10 @@ constexpr std::uint64_t kMostHeaderBytes = 4 << 20;
 constexpr std::uint64_t kDataAlignment = 64;
 
 Json describe(const TensorType& type, std::uint64_t rows, std::uint64_t begin) {
-  return {{"dtype", type.dtype},
-          {"shape", type.columns == 1 ? Json::array({rows}) : Json::array({rows, type.columns})},
-          {"data_offsets", Json::array({begin, begin + rows * type.row_bytes()})}};
+  return Json::Object{
+      {"dtype", type.dtype},
+      {"shape", type.columns == 1 ? Json::List{rows} : Json::List{rows, type.columns}},
+      {"data_offsets", Json::List{begin, begin + rows * type.row_bytes()}}};
 }
 
 std::string read_header(const Source& source) {
@@ -38,14 +39,14 @@ std::string read_header(const Source& source) {
 }
 
 void check_version(const Json& header) {
-  if (!header.is_object()) reject_damaged("its header is not a JSON object");
-  const Json& metadata = member(header, "__metadata__");
-  if (member(metadata, "format") != Json(kFormatName)) {
-    reject("is not a tightkv file: its format is ", brief(member(metadata, "format")),
-           ", expected \"", kFormatName, "\"; pass a file that save() wrote");
+  if (header.object() == nullptr) reject_damaged("its header is not a JSON object");
+  const Json& metadata = header["__metadata__"];
+  if (metadata["format"] != Json(kFormatName)) {
+    reject("is not a tightkv file: its format is ", metadata["format"].brief(), ", expected \"",
+           kFormatName, "\"; pass a file that save() wrote");
   }
-  if (member(metadata, "version") != Json(std::to_string(kSnapshotVersion))) {
-    reject("has format version ", brief(member(metadata, "version")), ", but this release reads ",
+  if (metadata["version"] != Json(std::to_string(kSnapshotVersion))) {
+    reject("has format version ", metadata["version"].brief(), ", but this release reads ",
            kSnapshotVersion, "; if it comes from a newer one, upgrade tightkv");
   }
 }
@@ -53,10 +54,10 @@ void check_version(const Json& header) {
 /// Finds the tensor that must start `begin` bytes into the data, and returns its rows.
 std::uint64_t rows_of(const Json& header, const TensorType& type, std::uint64_t begin) {
   constexpr std::uint64_t kMostRows = std::uint64_t{1} << 48;  // No offset can then overflow.
-  const Json& entry = member(header, type.name);
-  const Json& shape = member(entry, "shape");
-  if (shape.is_array() && !shape.empty() && shape.front().is_number_unsigned()) {
-    const auto rows = shape.front().get<std::uint64_t>();
+  const Json& entry = header[type.name];
+  const Json::List* shape = entry["shape"].list();
+  if (shape != nullptr && !shape->empty() && shape->front().scalar().is_number_unsigned()) {
+    const auto rows = shape->front().scalar().get<std::uint64_t>();
     if (rows <= kMostRows && entry == describe(type, rows, begin)) return rows;
   }
   reject_damaged("its tensor \"", type.name, "\" is missing, or has another type or place");
@@ -68,10 +69,10 @@ ContainerWriter::ContainerWriter(Sink& sink, std::string_view settings,
                                  std::span<const TensorType> types,
                                  std::span<const std::uint64_t> rows)
     : sink_(sink) {
-  Json header;
-  header["__metadata__"] = {{"format", kFormatName},
-                            {"version", std::to_string(kSnapshotVersion)},
-                            {"settings", settings}};
+  Json::Object header;
+  header["__metadata__"] = Json::Object{{"format", kFormatName},
+                                        {"version", std::to_string(kSnapshotVersion)},
+                                        {"settings", settings}};
   std::uint64_t data_bytes = 0;
   for (std::size_t i = 0; i < types.size(); ++i) {
     header[std::string(types[i].name)] = describe(types[i], rows[i], data_bytes);
@@ -80,7 +81,7 @@ ContainerWriter::ContainerWriter(Sink& sink, std::string_view settings,
   // The header counts the segments, of which it fills some itself. So it gets room for any count.
   Json& checksums = header[std::string(kChecksums.name)];
   checksums = describe(kChecksums, data_bytes + kMostHeaderBytes, data_bytes);
-  const std::uint64_t start = round_up(kLengthBytes + header.dump().size(), kDataAlignment);
+  const std::uint64_t start = round_up(kLengthBytes + Json(header).text().size(), kDataAlignment);
   const std::uint64_t length = start - kLengthBytes;
   if (length > kMostHeaderBytes) {
     refuse("the cache's settings take ", settings.size(), " bytes, but a snapshot has room for ",
@@ -88,7 +89,7 @@ ContainerWriter::ContainerWriter(Sink& sink, std::string_view settings,
   }
   const std::uint64_t segments = ceil_div(start + data_bytes, kSegmentBytes);
   checksums = describe(kChecksums, segments, data_bytes);
-  std::string text = header.dump();
+  std::string text = Json(header).text();
   text.resize(length, ' ');
 
   sink.expect(start + data_bytes + segments * sizeof(Digest));
@@ -120,7 +121,7 @@ void ContainerWriter::finish() {
 ContainerReader::ContainerReader(const Source& source, std::span<const TensorType> types)
     : source_(source) {
   const std::string text = read_header(source);
-  const Json header = parse_json(text);
+  const Json header = Json::parse(text);
   check_version(header);
 
   const std::uint64_t start = kLengthBytes + text.size();
@@ -142,7 +143,7 @@ ContainerReader::ContainerReader(const Source& source, std::span<const TensorTyp
   std::string verified(text.size(), ' ');
   Cursor(*this, kLengthBytes).read(std::as_writable_bytes(std::span(verified)));
   if (verified != text) reject_damaged("it changed while being read");
-  const Json& settings = member(member(header, "__metadata__"), "settings");
+  const Json::Scalar& settings = header["__metadata__"]["settings"].scalar();
   if (!settings.is_string()) reject_damaged("it has no settings");
   settings_ = settings.get<std::string>();
 }

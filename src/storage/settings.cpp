@@ -1,5 +1,6 @@
 #include "storage/settings.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -23,23 +24,24 @@ Json or_null(const std::optional<T>& value) {
 
 Json describe(const std::optional<Rope>& rope, int significant_bits) {
   if (!rope) return {};
-  std::vector<double> frequencies = rope->inv_freq;
-  for (double& frequency : frequencies) {
+  Json::List frequencies;
+  for (const double frequency : rope->inv_freq) {
     int exponent = 0;
     const double units = std::round(std::ldexp(std::frexp(frequency, &exponent), significant_bits));
-    frequency = std::ldexp(units, exponent - significant_bits);
+    frequencies.emplace_back(std::ldexp(units, exponent - significant_bits));
   }
-  return {{"inv_freq", frequencies}, {"interleaved", rope->interleaved}};
+  return Json::Object{{"inv_freq", frequencies}, {"interleaved", rope->interleaved}};
 }
 
 Json describe(const std::optional<Policy>& policy) {
   if (!policy) return {};
-  return {{"name", policy->name},
-          {"parameters", policy->parameters},
-          {"share", policy->share ? Json(name_of(*policy->share)) : Json()}};
+  return Json::Object{
+      {"name", policy->name},
+      {"parameters", Json::Object(policy->parameters.begin(), policy->parameters.end())},
+      {"share", policy->share ? Json(name_of(*policy->share)) : Json()}};
 }
 
-Json describe(const LayerOptions& layer, int rope_bits) {
+Json::Object describe(const LayerOptions& layer, int rope_bits) {
   return {{"kv_heads", layer.kv_heads},
           {"head_dim", layer.head_dim},
           {"value_dim", or_null(layer.value_dim)},
@@ -52,60 +54,62 @@ Json describe(const LayerOptions& layer, int rope_bits) {
 }
 
 std::string describe(const CacheOptions& options, int rope_bits) {
-  Json settings;
+  std::map<std::string, Json::List> per_layer;
   for (const LayerOptions& layer : options.layers) {
-    Json own = describe(layer, rope_bits);
-    for (const auto& item : own.items()) settings[item.key()].push_back(std::move(item.value()));
+    for (auto& [name, value] : describe(layer, rope_bits))
+      per_layer[name].push_back(std::move(value));
   }
-  for (Json& values : settings) {
-    const auto same = [&](const Json& value) { return value == values.front(); };
-    if (std::all_of(values.begin(), values.end(), same)) values = Json(values.front());
+  Json::Object settings{{"identity", options.identity},       {"layers", options.layers.size()},
+                        {"dtype", name_of(options.dtype)},    {"shift_sinks", options.shift_sinks},
+                        {"policy", describe(options.policy)}, {"budget", or_null(options.budget)}};
+  for (const auto& [name, values] : per_layer) {
+    const bool same = std::equal(values.begin() + 1, values.end(), values.begin());
+    settings[name] = same ? values.front() : Json(values);
   }
-  settings.update({{"identity", options.identity},
-                   {"layers", options.layers.size()},
-                   {"dtype", name_of(options.dtype)},
-                   {"shift_sinks", options.shift_sinks},
-                   {"policy", describe(options.policy)},
-                   {"budget", or_null(options.budget)}});
   try {
-    return settings.dump();
-  } catch (const Json::type_error&) {
+    return Json(settings).text();
+  } catch (const Json::Scalar::type_error&) {
     refuse("identity is not valid UTF-8, so it cannot be saved; write a digest in hexadecimal");
   }
 }
 
-/// Says where `saved` first differs from `own`, or nothing. It recurses only as deep as `own` goes.
+bool within_tolerance(const Json::Scalar& saved, const Json::Scalar& own) {
+  return saved.is_number() && own.is_number() &&
+         std::abs(saved.get<double>() - own.get<double>()) <=
+             kRopeTolerance * std::abs(own.get<double>());
+}
+
+/// Says where `saved` first differs from `own`, or nothing.
 std::string difference(const std::string& path, const Json& saved, const Json& own) {
-  if (saved.is_object() && own.is_object()) {
-    for (const Json* object : {&own, &saved}) {
-      for (const auto& item : object->items()) {
-        const std::string& name = item.key();
-        std::string found = difference(message(path, ".", name.substr(0, 40)), member(saved, name),
-                                       member(own, name));
+  if (saved.object() != nullptr && own.object() != nullptr) {
+    for (const Json::Object* object : {own.object(), saved.object()}) {
+      for (const auto& [name, value] : *object) {
+        std::string found =
+            difference(message(path, ".", name.substr(0, 40)), saved[name], own[name]);
         if (!found.empty()) return found;
       }
     }
     return {};
   }
-  if (saved.is_array() && own.is_array() && saved.size() != own.size()) {
-    return message(path, " has ", saved.size(), " values there and ", own.size(), " here");
+  const Json::List* there = saved.list();
+  const Json::List* here = own.list();
+  if (there != nullptr && here != nullptr && there->size() != here->size()) {
+    return message(path, " has ", there->size(), " values there and ", here->size(), " here");
   }
-  if (own.is_array() || (saved.is_array() && path.find_first_of(".[") == std::string::npos)) {
+  if (here != nullptr || (there != nullptr && path.find_first_of(".[") == std::string::npos)) {
     // One value stands for a list that has it for every layer.
-    const std::size_t count = own.is_array() ? own.size() : saved.size();
+    const std::size_t count = (here != nullptr ? here : there)->size();
     for (std::size_t i = 0; i < count; ++i) {
       std::string found =
-          difference(message(path, "[", i, "]"), saved.is_array() ? saved[i] : saved,
-                     own.is_array() ? own[i] : own);
+          difference(message(path, "[", i, "]"), there != nullptr ? (*there)[i] : saved,
+                     here != nullptr ? (*here)[i] : own);
       if (!found.empty()) return found;
     }
     if (count != 0) return {};
   }
-  const bool close = path.starts_with("rope") && saved.is_number() && own.is_number() &&
-                     std::abs(saved.get<double>() - own.get<double>()) <=
-                         kRopeTolerance * std::abs(own.get<double>());
-  if (close || saved == own) return {};
-  return message(path, " is ", brief(saved), " there and ", brief(own), " here");
+  if (saved == own || (path.starts_with("rope") && within_tolerance(saved.scalar(), own.scalar())))
+    return {};
+  return message(path, " is ", saved.brief(), " there and ", own.brief(), " here");
 }
 
 }  // namespace
@@ -116,14 +120,14 @@ Settings::Settings(const CacheOptions& options)
 
 void Settings::check(std::string_view saved_text) const {
   if (saved_text == text_) return;
-  const Json saved = parse_json(saved_text);
-  const Json own = parse_json(text_);
-  if (!saved.is_object() || saved.size() != own.size()) {
-    reject_damaged("its settings are not the ", own.size(), " that are expected");
+  const Json saved = Json::parse(saved_text);
+  const Json own = Json::parse(text_);
+  if (saved.object() == nullptr || saved.object()->size() != own.object()->size()) {
+    reject_damaged("its settings are not the ", own.object()->size(), " that are expected");
   }
   std::string differences;
-  for (const auto& item : own.items()) {
-    const std::string found = difference(item.key(), member(saved, item.key()), item.value());
+  for (const auto& [name, value] : *own.object()) {
+    const std::string found = difference(name, saved[name], value);
     if (!found.empty()) differences.append(differences.empty() ? "" : ", ").append(found);
   }
   if (differences.empty()) return;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/errors.h"
-#include "common/system_files.h"
+#include "system/files.h"
 #include "tightkv/errors.h"
 
 namespace tightkv::detail {

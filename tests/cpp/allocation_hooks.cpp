@@ -10,9 +10,15 @@ namespace {
 void* allocate(std::size_t bytes, std::size_t alignment) noexcept {
   if (++tightkv::test::allocations == tightkv::test::failing_allocation) return nullptr;
   void* memory = nullptr;
-  return posix_memalign(&memory, std::max(alignment, alignof(std::max_align_t)), bytes) == 0
-             ? memory
-             : nullptr;
+  if (posix_memalign(&memory, std::max(alignment, alignof(std::max_align_t)), bytes) != 0)
+    return nullptr;
+  ++tightkv::test::live_allocations;
+  return memory;
+}
+
+void release(void* memory) noexcept {
+  if (memory != nullptr) --tightkv::test::live_allocations;
+  std::free(memory);
 }
 
 void* checked(void* memory) {
@@ -27,7 +33,10 @@ void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept { return a
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
   return checked(allocate(bytes, static_cast<std::size_t>(alignment)));
 }
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { std::free(memory); }
+void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
+  return allocate(bytes, static_cast<std::size_t>(alignment));
+}
+void operator delete(void* memory) noexcept { release(memory); }
+void operator delete(void* memory, std::size_t) noexcept { release(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { release(memory); }
+void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { release(memory); }

@@ -7,6 +7,7 @@
 namespace tightkv::test {
 
 inline std::atomic<std::int64_t> allocations{0};
+inline std::atomic<std::int64_t> live_allocations{0};
 
 /// The allocation that makes `allocations` equal to this throws.
 inline std::atomic<std::int64_t> failing_allocation{-1};

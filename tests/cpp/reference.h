@@ -70,7 +70,7 @@ struct Step {
 
 /// Relative L2 distance.
 template <class A, class B>
-double relative_error(const std::vector<A>& actual, const std::vector<B>& expected) {
+double relative_error(const A& actual, const B& expected) {
   if (actual.size() != expected.size()) return INFINITY;
   double distance = 0;
   double norm = 0;
@@ -82,14 +82,14 @@ double relative_error(const std::vector<A>& actual, const std::vector<B>& expect
   return std::sqrt(distance / norm);
 }
 
-/// What `attend` must give in layer 0: attention over what `read` returns, plus the step's tokens.
+/// What `attend` must give: attention over what `read` returns, plus the step's tokens.
 inline std::vector<double> expected_output(const Sequence& sequence, const LayerOptions& layer,
-                                           const Step& step) {
-  const std::int64_t start = sequence.length();
+                                           const Step& step, int index = 0) {
+  const std::int64_t start = sequence.length(index);
   const std::int64_t group = step.q.heads / step.k.heads;
   std::vector<double> out(step.out.data.size());
   for (int head = 0; head < step.k.heads; ++head) {
-    Tokens lane = sequence.read(0, head);
+    Tokens lane = sequence.read(index, head);
     for (int t = 0; t < step.k.tokens; ++t) {
       lane.positions.push_back(start + t);
       lane.keys.insert(lane.keys.end(), step.k.row(t, head), step.k.row(t, head) + step.k.dim);

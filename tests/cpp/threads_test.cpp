@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <thread>
 
+#include "common/thread_pool.h"
 #include "lanes/schedule.h"
 #include "reference.h"
 
@@ -61,21 +63,60 @@ TEST(Threads, TheEmbeddersAreUsedForLongContextsOnly) {
   EXPECT_EQ(uses, 1);
 }
 
+template <class Work>
+void on_four_threads(const Work& work) {
+  std::vector<std::thread> threads(4);
+  for (std::thread& thread : threads) thread = std::thread(work);
+  for (std::thread& thread : threads) thread.join();
+}
+
 TEST(Threads, ForksThatSharePagesWorkAtOnce) {
-  const LayerOptions layer{.kv_heads = 1, .head_dim = 32, .format = Format::kInt4, .recent = 8};
-  const Cache cache({.layers = {layer}, .threads = 1});
+  const LayerOptions layer{.kv_heads = 2, .head_dim = 32, .format = Format::kInt4, .recent = 8};
+  const Cache cache({.layers = {layer}, .policy = Policy{.name = "h2o"}, .threads = 2});
   Sequence parent = cache.sequence();
-  Step(0, 200, layer).attend(parent);
+  Step(0, 400, layer).attend(parent);
+  PrefixStore store(cache);
+  const std::vector<std::int64_t> tokens(400, 7);
   const auto go_on = [&] {
     Sequence fork = parent.fork();
-    for (int i = 0; i < 20; ++i) Step(i, 7, layer).attend(fork);
+    store.put(tokens, fork);
+    fork.rollback(3);
+    Sequence found = store.get(tokens);
+    for (int i = 0; i < 8; ++i) Step(i, 1 + 9 * i, layer, 4).attend(i % 2 == 0 ? fork : found);
     fork.evict(0.5);
-    return contents(cache, fork);
+    return std::pair(contents(cache, cache.from_bytes(fork.to_bytes())), contents(cache, found));
   };
-  const std::vector<float> alone = go_on();
-  std::vector<std::thread> threads;
-  for (int i = 0; i < 4; ++i) threads.emplace_back([&] { EXPECT_EQ(go_on(), alone); });
-  for (std::thread& thread : threads) thread.join();
+  const auto alone = go_on();
+  on_four_threads([&] { EXPECT_EQ(go_on(), alone); });
+}
+
+TEST(Threads, CallsOnOneSequenceTakeTurns) {
+  const LayerOptions layer{.kv_heads = 1, .head_dim = 32, .recent = 8};
+  const Cache cache({.layers = {layer}});
+  Sequence shared = cache.sequence();
+  on_four_threads([&] {
+    for (int i = 0; i < 30; ++i) Step(i, 3, layer).attend(shared);
+  });
+  EXPECT_EQ(shared.read(0, 0).positions.size(), 4U * 30 * 3);
+}
+
+TEST(ThreadPool, EveryCallerGetsItsHelpersAndWaitsForThem) {
+  struct Meeting {
+    std::atomic<int> arrived{0};
+    std::atomic<int> left{0};
+  };
+  on_four_threads([] {
+    for (int round = 0; round < 10; ++round) {
+      Meeting meeting;
+      const auto meet = [](void* argument) noexcept {
+        auto& shared = *static_cast<Meeting*>(argument);
+        for (++shared.arrived; shared.arrived < 2;) std::this_thread::yield();
+        ++shared.left;
+      };
+      detail::share_with_pool(1, meet, &meeting);
+      EXPECT_EQ(meeting.left, 2);
+    }
+  });
 }
 
 }  // namespace

@@ -13,7 +13,8 @@ foreach(folder cache common eviction eviction/policies formats kernels/scalar la
   list(APPEND sources ${found})
 endforeach()
 
-add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources})
+add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources}
+  ${root}/src/system/files.cpp ${root}/src/system/posix.cpp)
 target_include_directories(snapshot_fuzzer PRIVATE ${root}/include ${root}/src ${root}/tests/cpp)
 target_compile_definitions(snapshot_fuzzer PRIVATE TIGHTKV_TEST_DATA="${root}/tests/data" _GLIBCXX_ASSERTIONS)
 target_precompile_headers(snapshot_fuzzer PRIVATE <algorithm> <filesystem> <functional> <map> <mutex> <sstream>)
@@ -25,7 +26,7 @@ target_link_options(snapshot_fuzzer PRIVATE ${sanitizers})
 
 # A short run spends longer compiling than fuzzing, so only the hot files are optimized. Coverage of
 # those that do arithmetic would lead to no new input.
-set_source_files_properties(${root}/src/storage/container.cpp
+set_source_files_properties(${root}/src/storage/container.cpp ${root}/src/storage/json.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(
   ${root}/src/formats/page.cpp ${root}/src/kernels/scalar/kernels.cpp ${root}/src/storage/hash.cpp

@@ -2,8 +2,6 @@
 
 import argparse
 
-FORMATS = ("exact", "int8", "int4", "int3", "int2")
-
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

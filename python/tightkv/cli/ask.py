@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightkv import StoreWarning
-from tightkv.cli._arguments import FORMATS, add_model_arguments, count, fraction, positive
+from tightkv._core import FORMATS
+from tightkv.cli._arguments import add_model_arguments, count, fraction, positive
 from tightkv.cli._document import read_document
 
 

@@ -7,7 +7,8 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightkv.cli._arguments import FORMATS, add_model_arguments, count, fraction, positive
+from tightkv._core import FORMATS
+from tightkv.cli._arguments import add_model_arguments, count, fraction, positive
 from tightkv.cli._document import read_document
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 
 import tightkv
-from tightkv.cli._arguments import FORMATS, positive
+from tightkv._core import FORMATS
+from tightkv.cli._arguments import positive
 
 _PAGE = 64
 

@@ -1,6 +1,12 @@
 #include "kernels/prelude.h"
 
 #if defined(__x86_64__)
+namespace tightkv::detail::avx2 {
+
+bool supported() { return x86::has_avx2(); }
+
+}  // namespace tightkv::detail::avx2
+
 TIGHTKV_BEGIN_TARGET("avx2,fma,f16c")
 namespace tightkv::detail::avx2 {
 namespace {

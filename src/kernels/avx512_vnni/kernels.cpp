@@ -1,6 +1,12 @@
 #include "kernels/prelude.h"
 
 #if defined(__x86_64__)
+namespace tightkv::detail::avx512_vnni {
+
+bool supported() { return x86::has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+}  // namespace tightkv::detail::avx512_vnni
+
 TIGHTKV_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace tightkv::detail::avx512_vnni {
 namespace {

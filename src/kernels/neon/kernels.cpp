@@ -12,6 +12,8 @@ namespace {
 
 }  // namespace
 
+bool supported() { return true; }
+
 extern const Kernels kKernels = kTable;
 
 }  // namespace tightkv::detail::neon

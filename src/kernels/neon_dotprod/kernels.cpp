@@ -1,6 +1,18 @@
 #include "kernels/prelude.h"
 
 #if defined(__aarch64__)
+namespace tightkv::detail::neon_dotprod {
+
+bool supported() {
+#ifdef __ARM_FEATURE_DOTPROD
+  return true;
+#else
+  return system::has_arm_dot_products();
+#endif
+}
+
+}  // namespace tightkv::detail::neon_dotprod
+
 #if defined(__clang__)
 TIGHTKV_BEGIN_TARGET("dotprod")
 #else

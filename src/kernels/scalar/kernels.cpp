@@ -9,6 +9,8 @@ namespace {
 
 }  // namespace
 
+bool supported() { return true; }
+
 extern const Kernels kKernels = kTable;
 
 }  // namespace tightkv::detail::scalar

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
-#include "common/system_files.h"
 #include "storage/prefix/time_limit.h"
+#include "system/files.h"
 
 namespace tightkv::detail {
 namespace {
@@ -129,8 +129,8 @@ class Directory final : public PrefixBackend {
   void touch(const Keys& keys) override {
     limit_.run([directory = path_, keys] {
       // A tenth of a microsecond is the finest that some file systems keep.
-      constexpr std::chrono::nanoseconds kTick(100);
-      system::FileTime time = std::chrono::system_clock::now();
+      constexpr std::chrono::duration<int, std::ratio<1, 10'000'000>> kTick(1);
+      system::FileTime time = system::FileTime::clock::now();
       for (const std::string& key : keys)
         system::set_modified(file_of(directory, key), time -= kTick);
     });

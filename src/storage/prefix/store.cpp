@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <limits>
+#include <new>
 
 #include "common/errors.h"
 #include "storage/container.h"
@@ -77,8 +78,8 @@ void Store::report(const Visit& visit) const {
   std::fprintf(stderr, "tightkv: %s\n", text.c_str());
 }
 
-/// Stores what the shelf lacks, and returns which of the sequence's parts it then has.
-std::set<Part> Store::stock(Visit& visit, Match match, const Sequence& sequence) {
+/// Stores what the shelf lacks, and returns how many of the tokens can then be found.
+std::int64_t Store::stock(Visit& visit, Match match, const Sequence& sequence) {
   const LockedSequence locked(sequence);
   if (locked->cache != cache_) {
     refuse("the sequence belongs to another cache; pass one of the cache that the store has");
@@ -93,29 +94,34 @@ std::set<Part> Store::stock(Visit& visit, Match match, const Sequence& sequence)
     check_whole(*locked, length);
     if (length != 0) offered.push_back(Part::whole(length));
   }
-  if (!visit.trouble.empty()) return {};
+  if (!visit.trouble.empty()) return 0;
   const std::vector<Part> missing = parts_not_in(offered, present);
-  shelf_->add(visit, missing, *locked, options_.max_bytes);
-  shelf_->touch(visit, offered);
-  if (missing.empty()) return present;
-
-  shelf_->trim(visit, options_.max_bytes);
-  present = shelf_->find(visit, offered);
-  const std::int64_t kept = plan_for(match, present, length).length;
+  const std::int64_t had = plan_for(match, present, length).length;
   const std::int64_t wanted = plan_for(match, {offered.begin(), offered.end()}, length).length;
-  if (kept < wanted) {
-    visit.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
-                           "max_bytes from ", options_.max_bytes, ", or unpin something"));
+  shelf_->add(visit, missing, *locked, options_.max_bytes);
+  try {
+    shelf_->touch(visit, offered);
+    if (missing.empty()) return had;
+    shelf_->trim(visit, options_.max_bytes);
+    const std::int64_t kept = plan_for(match, shelf_->find(visit, offered), length).length;
+    if (kept < wanted) {
+      visit.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
+                             "max_bytes from ", options_.max_bytes, ", or unpin something"));
+    }
+    return kept;
+  } catch (const std::bad_alloc&) {
+    // The store has changed, so the call must not fail. It just cannot vouch for any token.
+    shelf_->trim(visit, options_.max_bytes);
+    return 0;
   }
-  return present;
 }
 
 std::int64_t Store::put(Match match, TokenIds tokens, const Sequence& sequence,
                         std::string_view salt) {
   Visit visit = visit_for(tokens, salt);
-  const std::set<Part> present = stock(visit, match, sequence);
+  const std::int64_t stored = stock(visit, match, sequence);
   report(visit);
-  return plan_for(match, present, std::ssize(tokens)).length;
+  return stored;
 }
 
 Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {

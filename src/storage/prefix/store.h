@@ -28,7 +28,7 @@ class Store {
   [[nodiscard]] Visit visit_for(TokenIds tokens, std::string_view salt) const;
   [[nodiscard]] Plan plan_for(Match match, const std::set<Part>& present,
                               std::int64_t length) const;
-  std::set<Part> stock(Visit& visit, Match match, const Sequence& sequence);
+  std::int64_t stock(Visit& visit, Match match, const Sequence& sequence);
   void report(const Visit& visit) const;
 
   const std::shared_ptr<CacheState> cache_;

@@ -1,10 +1,10 @@
 // What the library asks of the file system. Failures throw std::filesystem::filesystem_error.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,26 +13,16 @@
 namespace tightkv::detail::system {
 
 using Path = std::filesystem::path;
-using FileTime = std::chrono::sys_time<std::chrono::nanoseconds>;
+using FileTime = std::filesystem::file_time_type;
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  ~Descriptor();
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  [[nodiscard]] int number() const { return number_; }
-
- private:
-  int number_;
-};
+// posix.cpp and portable.cpp each define these three.
 
 /// A file that any number of threads may read. A pipe or a device counts as empty, and never
 /// blocks.
 class InputFile {
  public:
   explicit InputFile(const Path& path);
+  ~InputFile();
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
 
@@ -40,21 +30,18 @@ class InputFile {
   [[nodiscard]] bool read(std::uint64_t offset, std::span<std::byte> bytes) const;
 
  private:
+  struct Handle;
+
   Path path_;
-  Descriptor file_;
+  std::unique_ptr<Handle> file_;
   std::uint64_t size_ = 0;
 };
-
-/// How the name of an unfinished Replacement starts. Only a crash leaves one behind.
-inline constexpr std::string_view kUnfinishedPrefix = ".tightkv-unfinished-";
 
 /// A new file, private to its owner, that takes the place of `path` in one step or not at all.
 class Replacement {
  public:
   explicit Replacement(Path path);
   ~Replacement();
-  Replacement(const Replacement&) = delete;
-  Replacement& operator=(const Replacement&) = delete;
 
   void write(std::span<const std::byte> bytes);
 
@@ -62,13 +49,25 @@ class Replacement {
   void commit(bool durable);
 
  private:
-  int open_unfinished();
+  struct Handle;
 
   Path path_;
   Path unfinished_;
-  bool named_ = false;  // Whether `unfinished_` exists.
-  Descriptor file_;
+  std::unique_ptr<Handle> file_;
 };
+
+/// Its parent exists. It may too.
+void make_private_directory(const Path& path);
+
+// The rest is the same on every system.
+
+/// `code` is a value of errno.
+[[noreturn]] void fail(const char* action, const Path& path, int code);
+
+/// How the name of an unfinished Replacement starts. Only a crash leaves one behind.
+inline constexpr std::string_view kUnfinishedPrefix = ".tightkv-unfinished-";
+
+Path unfinished_beside(const Path& path);
 
 /// The file that saving to `path` should replace: links are followed, and devices refused.
 Path file_to_replace(const Path& path);

@@ -1,0 +1,24 @@
+// What the library asks of the operating system about memory and the process. posix.cpp makes every
+// such call, and portable.cpp stands in for it with the C++ standard library alone.
+#pragma once
+
+#include <cstddef>
+
+namespace tightkv::detail::system {
+
+inline constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// `bytes` (a multiple of kHugePageBytes) aligned to at least 64, or null.
+void* map(std::size_t bytes, bool huge_pages);
+void unmap(void* memory, std::size_t bytes);
+
+/// Gives back the physical pages inside a range from `map`. It stays usable, with any contents.
+void discard(void* memory, std::size_t bytes);
+
+/// True in a child of fork(), which must not wait for threads that it did not inherit.
+bool forked();
+
+/// Whether the system vouches for Arm's dot products. A program cannot ask the CPU itself.
+bool has_arm_dot_products();
+
+}  // namespace tightkv::detail::system
