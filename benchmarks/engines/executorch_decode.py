@@ -23,8 +23,8 @@ from executorch.kernels import quantized  # noqa: F401
 from executorch.runtime import Runtime
 from ratios import print_ratios
 
-from tightkv.benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
-from tightkv.benchmark.workload import Shape, Workload
+from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
+from tightkv._benchmark.workload import Shape, Workload
 from tightkv.executorch import replace_attention
 
 SHAPE = Shape(tokens=4096)

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from tightkv.benchmark.timing import Result
+from tightkv._benchmark.timing import Result
 
 
 def print_ratios(results: Sequence[Result], peer: str = "PyTorch") -> None:

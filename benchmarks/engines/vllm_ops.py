@@ -4,9 +4,9 @@ import torch
 from ratios import print_ratios
 
 from tightkv import ops
-from tightkv.benchmark.contestants import baselines
-from tightkv.benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
-from tightkv.benchmark.workload import SHAPES, Workload
+from tightkv._benchmark.contestants import baselines
+from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
+from tightkv._benchmark.workload import SHAPES, Workload
 
 PAGE = 16
 ROUNDS = 9

@@ -93,16 +93,19 @@ class Cache:
         """A new, empty sequence."""
         return Sequence(self._native, self._native.sequence())
 
-    def load(self, snapshot: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Sequence:
-        """A sequence that goes on exactly as the saved one would, from a file or from bytes.
+    def load(self, path: str | os.PathLike[str]) -> Sequence:
+        """A sequence that goes on exactly as the saved one would.
 
-        Raises `SnapshotError` if it is damaged, or comes from a cache with other settings.
+        Raises `SnapshotError` if the file is damaged, or comes from a cache with other settings.
         """
-        if isinstance(snapshot, bytes | bytearray | memoryview):
-            native = _core.from_bytes(self._native, np.frombuffer(snapshot, np.uint8))
-        else:
-            native, _ = _core.load(self._native, _convert.path("snapshot", snapshot))
+        native, _ = _core.load(self._native, _convert.path("path", path))
         return Sequence(self._native, native)
+
+    def from_bytes(self, data: bytes | bytearray | memoryview) -> Sequence:
+        """The same as `load`, from what `Sequence.to_bytes` returned."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data is a {type(data).__name__}, expected bytes; a file takes load")
+        return Sequence(self._native, _core.from_bytes(self._native, np.frombuffer(data, np.uint8)))
 
     @overload
     def attend(

@@ -28,7 +28,9 @@ def load_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
         if extra_bytes:
             extra = safetensors.numpy.load(extra_bytes)
             history = extra["tokens"]
-            sequences += [batch.cache.load(extra[f"row.{i}"].data) for i in range(1, len(history))]
+            sequences += [
+                batch.cache.from_bytes(extra[f"row.{i}"].data) for i in range(1, len(history))
+            ]
         lengths = np.count_nonzero(history != PADDING, axis=1)
     except (KeyError, TypeError, np.exceptions.AxisError, safetensors.SafetensorError):
         raise _foreign(path) from None

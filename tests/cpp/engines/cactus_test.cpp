@@ -10,9 +10,9 @@ using cactus::KVCache;
 using cactus::Precision;
 using Positions = std::vector<std::int64_t>;
 
-constexpr int kHeads = 2;
-constexpr int kDim = 40;  // Not a multiple of Cactus's groups.
-const cactus::Layer kLayer{.kv_heads = kHeads, .head_dim = kDim};
+constexpr int kCactusHeads = 2;
+constexpr int kCactusDim = 40;  // Not a multiple of Cactus's groups.
+const cactus::Layer kCactusLayer{.kv_heads = kCactusHeads, .head_dim = kCactusDim};
 
 Positions join(std::initializer_list<std::pair<std::int64_t, std::int64_t>> ranges) {
   Positions positions;
@@ -25,11 +25,11 @@ Positions join(std::initializer_list<std::pair<std::int64_t, std::int64_t>> rang
 /// Tokens whose keys and values depend only on their positions, which must be below 2,000.
 struct Chunk {
   explicit Chunk(const Positions& positions)
-      : k(std::ssize(positions), kHeads, kDim), v(k.tokens, kHeads, kDim) {
-    static const Array all = Array::normal(0, 2000, 2 * kHeads, kDim);
+      : k(std::ssize(positions), kCactusHeads, kCactusDim), v(k.tokens, kCactusHeads, kCactusDim) {
+    static const Array all = Array::normal(0, 2000, 2 * kCactusHeads, kCactusDim);
     for (int i = 0; i < k.tokens; ++i) {
-      std::copy_n(all.row(positions[i], 0), kHeads * kDim, k.row(i, 0));
-      std::copy_n(all.row(positions[i], kHeads), kHeads * kDim, v.row(i, 0));
+      std::copy_n(all.row(positions[i], 0), kCactusHeads * kCactusDim, k.row(i, 0));
+      std::copy_n(all.row(positions[i], kCactusHeads), kCactusHeads * kCactusDim, v.row(i, 0));
     }
   }
 
@@ -58,7 +58,8 @@ void expect_holds(const KVCache& cache, int layer, Positions positions, double e
     EXPECT_LT(relative_error(read.v.data, held.v.data), error);
   }
 
-  const LayerOptions exact{.kv_heads = kHeads, .head_dim = kDim, .format = Format::kExact};
+  const LayerOptions exact{
+      .kv_heads = kCactusHeads, .head_dim = kCactusDim, .format = Format::kExact};
   Sequence history = Cache({.layers = {exact}, .dtype = DType::kFloat32}).sequence();
   history.append(0, held.k.in(), held.v.in());
   Step step(1, 1, exact, 2);
@@ -67,7 +68,7 @@ void expect_holds(const KVCache& cache, int layer, Positions positions, double e
 }
 
 TEST(Cactus, TheWindowCountsItsSinks) {
-  KVCache cache({.layers = {kLayer}, .window = 8, .sinks = 2});
+  KVCache cache({.layers = {kCactusLayer}, .window = 8, .sinks = 2});
   for (int seen = 1; seen <= 140; ++seen) {
     grow(cache, 1);
     expect_holds(cache, 0, join({{0, std::min(seen, 2)}, {std::max(2, seen - 6), seen}}));
@@ -80,15 +81,15 @@ TEST(Cactus, TheWindowCountsItsSinks) {
 }
 
 TEST(Cactus, AChunkAttendsAsItsTokensWouldOneByOne) {
-  KVCache cache({.layers = {kLayer}, .precision = Precision::kFloat16, .window = 20});
+  KVCache cache({.layers = {kCactusLayer}, .precision = Precision::kFloat16, .window = 20});
   grow(cache, 15);
   const Chunk chunk(15, 45);
-  Array together(30, kHeads, kDim);
+  Array together(30, kCactusHeads, kCactusDim);
   cache.attend(0, chunk.v.in(), chunk.rows(), together.out());
   std::vector<float> apart;
   for (int position = 15; position < 45; ++position) {
     const Chunk token(position, position + 1);
-    Array out(1, kHeads, kDim);
+    Array out(1, kCactusHeads, kCactusDim);
     cache.attend(0, token.v.in(), token.rows(), out.out());
     apart.insert(apart.end(), out.data.begin(), out.data.end());
     grow(cache, 1);
@@ -99,7 +100,7 @@ TEST(Cactus, AChunkAttendsAsItsTokensWouldOneByOne) {
 TEST(Cactus, LayersHaveTheirOwnSizesAndWindowsOrShareAnothers) {
   KVCache cache({.layers = {{.kv_heads = 1, .head_dim = 96},
                             {},
-                            {.kv_heads = kHeads, .head_dim = kDim, .window = 10},
+                            {.kv_heads = kCactusHeads, .head_dim = kCactusDim, .window = 10},
                             {.shares = 2}},
                  .window = 0});
   const Array wide = Array::normal(0, 100, 1, 96);
@@ -111,19 +112,19 @@ TEST(Cactus, LayersHaveTheirOwnSizesAndWindowsOrShareAnothers) {
   EXPECT_TRUE(refuses([&] { cache.update_from_npu(3, chunk.rows()); }, "update that one"));
   EXPECT_TRUE(refuses([&] { return cache.rows_held(1); }, "layer 1 has no rows"));
   EXPECT_TRUE(refuses([&] { return cache.rows_held(4); }, "layer is 4"));
-  EXPECT_TRUE(refuses([] { KVCache({.layers = {kLayer, {.shares = 1}}}); }, "holds no rows"));
+  EXPECT_TRUE(refuses([] { KVCache({.layers = {kCactusLayer, {.shares = 1}}}); }, "holds no rows"));
 }
 
 TEST(Cactus, ExportsItsRowsInGroupsOf32) {
-  KVCache cache({.layers = {kLayer}, .window = 100});
+  KVCache cache({.layers = {kCactusLayer}, .window = 100});
   EXPECT_TRUE(cache.export_int8(0).keys.empty());
   grow(cache, 300);
   const cactus::Int8Rows rows = cache.export_int8(0);
-  ASSERT_EQ(rows.key_scales.size(), 100 * kHeads * 2);
+  ASSERT_EQ(rows.key_scales.size(), 100 * kCactusHeads * 2);
   std::vector<float> keys;
   std::vector<float> values;
   for (std::size_t i = 0; i < rows.keys.size(); ++i) {
-    const std::size_t group = i / kDim * 2 + i % kDim / 32;
+    const std::size_t group = i / kCactusDim * 2 + i % kCactusDim / 32;
     keys.push_back(static_cast<float>(rows.keys[i]) * rows.key_scales[group]);
     values.push_back(static_cast<float>(rows.values[i]) * rows.value_scales[group]);
   }
@@ -136,7 +137,7 @@ TEST(Cactus, AgreesWithAListOfRowsUnderRandomCalls) {
   constexpr std::int64_t kWindow = 200, kSinks = 4;
   for (unsigned seed = 0; seed < 3; ++seed) {
     std::mt19937 random(seed);
-    KVCache cache({.layers = {kLayer}, .window = kWindow, .sinks = kSinks});
+    KVCache cache({.layers = {kCactusLayer}, .window = kWindow, .sinks = kSinks});
     Positions held;
     for (std::int64_t seen = 0; seen < 1500;) {
       const auto choice = random() % 8;
@@ -162,7 +163,7 @@ TEST(Cactus, AgreesWithAListOfRowsUnderRandomCalls) {
 // Cactus's own cache has each of the defects below.
 
 TEST(CactusDefects, NeitherSlidingNorAWholeHistoryRewritesOldRows) {
-  KVCache cache({.layers = {kLayer}, .window = 300});
+  KVCache cache({.layers = {kCactusLayer}, .window = 300});
   grow(cache, 900);
   Chunk before(0, 300);
   cache.read(0, before.k.out(), before.v.out());
@@ -178,8 +179,9 @@ TEST(CactusDefects, NeitherSlidingNorAWholeHistoryRewritesOldRows) {
 }
 
 TEST(CactusDefects, NpuLayersComeInAnyOrderAndKeepTheirPrecision) {
-  KVCache cache(
-      {.layers = {kLayer, kLayer, kLayer}, .precision = Precision::kFloat16, .window = 0});
+  KVCache cache({.layers = {kCactusLayer, kCactusLayer, kCactusLayer},
+                 .precision = Precision::kFloat16,
+                 .window = 0});
   cache.update_from_npu(2, Chunk(0, 70).rows());
   cache.update_from_npu(1, Chunk(0, 70).rows());
   cache.update_from_npu(2, Chunk(70, 150).rows());
@@ -190,21 +192,22 @@ TEST(CactusDefects, NpuLayersComeInAnyOrderAndKeepTheirPrecision) {
 }
 
 TEST(CactusDefects, SinksSurviveAFirstChunkLongerThanTheWindow) {
-  KVCache cache({.layers = {kLayer}, .window = 512});
+  KVCache cache({.layers = {kCactusLayer}, .window = 512});
   cache.update_from_npu(0, Chunk(0, 600).rows());
   expect_holds(cache, 0, join({{0, 4}, {92, 600}}));
 }
 
 TEST(CactusDefects, AStepMayExceedTheWindowAndSinksMayNot) {
-  KVCache cache({.layers = {kLayer}, .window = 16});
+  KVCache cache({.layers = {kCactusLayer}, .window = 16});
   grow(cache, 5);
   grow(cache, 200);
   expect_holds(cache, 0, join({{0, 4}, {193, 205}}));
-  EXPECT_TRUE(refuses([] { KVCache({.layers = {kLayer}, .window = 4}); }, "counts the 4 sinks"));
+  EXPECT_TRUE(
+      refuses([] { KVCache({.layers = {kCactusLayer}, .window = 4}); }, "counts the 4 sinks"));
 }
 
 TEST(CactusDefects, ABufferOfAnotherSizeIsRefusedAndNoLayerAdvances) {
-  KVCache cache({.layers = {kLayer, kLayer}});
+  KVCache cache({.layers = {kCactusLayer, kCactusLayer}});
   const Chunk good(0, 3);
   Chunk bad(0, 4);
   const auto update = [&] { cache.update_from_graph(std::array{good.rows(), bad.rows()}, 3); };
@@ -216,7 +219,7 @@ TEST(CactusDefects, ABufferOfAnotherSizeIsRefusedAndNoLayerAdvances) {
 }
 
 TEST(CactusDefects, RemovalReusesNoPositionAndMixesUpNoScales) {
-  KVCache cache({.layers = {kLayer}, .window = 200});
+  KVCache cache({.layers = {kCactusLayer}, .window = 200});
   grow(cache, 200);
   cache.remove_token_range(50, 70);
   EXPECT_EQ(cache.tokens_seen(0), 200);
@@ -226,7 +229,7 @@ TEST(CactusDefects, RemovalReusesNoPositionAndMixesUpNoScales) {
 }
 
 TEST(CactusDefects, EachLayerAttendsOverItsOwnLengthAfterCompaction) {
-  KVCache cache({.layers = {kLayer, kLayer}, .window = 0});
+  KVCache cache({.layers = {kCactusLayer, kCactusLayer}, .window = 0});
   const Chunk chunk(0, 500);
   cache.update_from_graph(std::array{chunk.rows(), chunk.rows()}, 500);
   const std::size_t bytes = cache.stats().bytes;

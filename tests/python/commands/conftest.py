@@ -1,6 +1,6 @@
 import pytest
 
-from tightkv.cli import main
+from tightkv._cli import main
 from tiny_models import byte_tokenizer, prose, tiny_model
 
 

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from tightkv.benchmark import contestants, onnx_runtime, suites, timing
-from tightkv.benchmark.workload import Shape, Workload
-from tightkv.cli import main
+from tightkv._benchmark import contestants, onnx_runtime, suites, timing
+from tightkv._benchmark.workload import Shape, Workload
+from tightkv._cli import main
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 
-from tightkv.cli._document import read_document
+from tightkv._cli._document import read_document
 
 TEXT = "Zoë paid 5 € at the café — “too much”.\n\n\tThe pass code is 71542.\n"
 

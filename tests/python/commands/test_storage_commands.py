@@ -6,7 +6,7 @@ import pytest
 
 import tightkv
 from reference import FORMATS, inv_freq, make_cache, qkv
-from tightkv.cli import main
+from tightkv._cli import main
 from tightkv.transformers import TightCache
 from tiny_models import random_ids, tiny_model
 

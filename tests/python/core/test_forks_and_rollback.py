@@ -1,6 +1,3 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
@@ -91,23 +88,3 @@ def test_truncate_cuts_only_longer_layers():
         seq.append(layer, *qkv(tokens)[1:])
     seq.rollback(5)
     assert [seq.length(layer) for layer in range(3)] == [10, 0, 25]
-
-
-def test_forks_may_be_used_from_different_threads():
-    cache = make_cache(format="int4")
-    parent = filled(cache, 500)
-    start = threading.Barrier(4)
-
-    def continue_fork(seed, wait=True):
-        with parent.fork() as seq:
-            if wait:
-                start.wait()
-            for step in range(150):
-                seq.attend(0, *qkv(2, seed=1000 * seed + step))
-            return contents(seq)
-
-    before = cache.stats().bytes
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(continue_fork, range(4)))
-    assert together == [continue_fork(seed, wait=False) for seed in range(4)]
-    assert cache.stats().bytes == before

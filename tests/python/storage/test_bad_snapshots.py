@@ -25,7 +25,7 @@ def saved(tokens=200, **options):
 def cache():
     """It must come out of the test as it went in."""
     cache = make_cache(format="int4", sinks=0, recent=0)
-    live = cache.load(saved(64, format="int4", sinks=0, recent=0))
+    live = cache.from_bytes(saved(64, format="int4", sinks=0, recent=0))
     before = contents(live), cache.stats().bytes, cache.stats().sequences
     yield cache
     assert (contents(live), cache.stats().bytes, cache.stats().sequences) == before
@@ -35,9 +35,9 @@ def test_a_file_cut_at_any_length_is_refused(cache):
     whole = memoryview(saved(64, format="int4", sinks=0, recent=0))
     for length in range(len(whole)):
         with pytest.raises(SnapshotError, match="cut short"):
-            cache.load(whole[:length])
+            cache.from_bytes(whole[:length])
     with pytest.raises(SnapshotError, match="too long"):
-        cache.load(bytes(whole) + b"\0")
+        cache.from_bytes(bytes(whole) + b"\0")
 
 
 def test_a_flip_of_any_byte_is_refused(cache):
@@ -45,7 +45,7 @@ def test_a_flip_of_any_byte_is_refused(cache):
     for index in range(len(snapshot)):
         snapshot[index] ^= 1 << index % 8
         with pytest.raises(SnapshotError):
-            cache.load(snapshot)
+            cache.from_bytes(snapshot)
         snapshot[index] ^= 1 << index % 8
 
 
@@ -69,8 +69,10 @@ def test_what_is_no_file_is_refused(cache, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(SnapshotError):
         cache.load(tmp_path / "pipe")
-    with pytest.raises(TypeError, match="snapshot is a int"):
+    with pytest.raises(TypeError, match="path is a int"):
         cache.load(3)
+    with pytest.raises(TypeError, match="data is a str"):
+        cache.from_bytes("chat.safetensors")
 
 
 def with_header(text):
@@ -91,13 +93,13 @@ def with_header(text):
 )
 def test_a_foreign_file_is_refused(cache, content, cause):
     with pytest.raises(SnapshotError, match=cause):
-        cache.load(content)
+        cache.from_bytes(content)
 
 
 def test_a_newer_file_says_to_upgrade(cache):
     metadata, tensors = take_apart(cache.sequence().to_bytes())
     with pytest.raises(SnapshotError, match=r'version "2".*upgrade'):
-        cache.load(safetensors.numpy.save(tensors, metadata | {"version": "2"}))
+        cache.from_bytes(safetensors.numpy.save(tensors, metadata | {"version": "2"}))
 
 
 BASE = {"kv_heads": 2, "window": 100, "identity": "a", "rope": ROPE, "policy": "snapkv", "sinks": 4}
@@ -132,22 +134,22 @@ BASE = {"kv_heads": 2, "window": 100, "identity": "a", "rope": ROPE, "policy": "
 )
 def test_another_setting_is_refused_by_name(change):
     with pytest.raises(SnapshotError) as refusal:
-        make_cache(**BASE | change).load(saved(**BASE))
+        make_cache(**BASE | change).from_bytes(saved(**BASE))
     assert all(f" {name}" in str(refusal.value) for name in change)
 
 
 def test_a_setting_of_one_layer_is_refused_by_name():
     uniform, mixed = make_cache(layers=3), make_cache(layers=3, window=[None, 8, None], sinks=4)
     with pytest.raises(SnapshotError, match=r"window\[1\] is 8 there and none here"):
-        uniform.load(mixed.sequence().to_bytes())
+        uniform.from_bytes(mixed.sequence().to_bytes())
     with pytest.raises(SnapshotError, match=r"window\[1\] is none there and 8 here"):
-        mixed.load(uniform.sequence().to_bytes())
+        mixed.from_bytes(uniform.sequence().to_bytes())
 
 
 def test_what_gives_the_bytes_no_meaning_may_differ():
     rope = tightkv.Rope(inv_freq(64).astype(np.float32))
     cache = make_cache(**BASE | {"rope": rope, "threads": 1, "max_bytes": 10**6})
-    assert cache.load(saved(**BASE)).length() == 200
+    assert cache.from_bytes(saved(**BASE)).length() == 200
 
 
 FIRST, LAST, COUNT, CAPACITY, ANCHORS, LISTED, HAS_HOME = range(7)
@@ -181,10 +183,10 @@ FIRST, LAST, COUNT, CAPACITY, ANCHORS, LISTED, HAS_HOME = range(7)
 def test_forged_tables_are_refused(tensor, index, value, cause):
     options = {"format": "int4", "policy": "snapkv"}
     metadata, tensors = take_apart(saved(**options))
-    assert make_cache(**options).load(put_together(metadata, tensors)).length() == 200
+    assert make_cache(**options).from_bytes(put_together(metadata, tensors)).length() == 200
     tensors[tensor][index] = value
     with pytest.raises(SnapshotError, match=cause):
-        make_cache(**options).load(put_together(metadata, tensors))
+        make_cache(**options).from_bytes(put_together(metadata, tensors))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +207,7 @@ def test_forged_attachments_are_refused(policy, attachment, offset, value):
     start = offset - tensors["lanes"][0, attachment:].clip(0).sum()
     tensors["blocks"][start : start + 4].view(np.int32)[0] = value
     with pytest.raises(SnapshotError, match=r"moments|policy"):
-        make_cache(**options).load(put_together(metadata, tensors))
+        make_cache(**options).from_bytes(put_together(metadata, tensors))
 
 
 @pytest.mark.parametrize(("offset", "cause"), [(4, "out of order"), (256, "anchor")])
@@ -217,7 +219,7 @@ def test_a_forged_packed_page_is_refused(offset, cause):
     metadata, tensors = take_apart(seq.to_bytes())
     tensors["blocks"][offset] = 200
     with pytest.raises(SnapshotError, match=cause):
-        cache.load(put_together(metadata, tensors))
+        cache.from_bytes(put_together(metadata, tensors))
 
 
 def test_one_policys_state_is_not_taken_for_anothers():
@@ -225,6 +227,6 @@ def test_one_policys_state_is_not_taken_for_anothers():
     settings = json.loads(metadata["settings"])
     settings["policy"]["name"] = "tova"
     with pytest.raises(SnapshotError, match="policy"):
-        make_cache(policy="tova").load(
+        make_cache(policy="tova").from_bytes(
             put_together(metadata | {"settings": json.dumps(settings)}, tensors)
         )

@@ -132,7 +132,7 @@ def test_pages_of_different_conversations_fit_together(window, sinks, recent, tu
     for turn, (kept, added, drafted) in enumerate(turns):
         ids = ids[: round(len(ids) * kept**0.25)] + token_ids(added, seed=turn + 1)
         seq = store.get(ids)
-        assert_is_prefix(cache.load(seq.to_bytes()), ids, "int4", window, sinks)
+        assert_is_prefix(cache.from_bytes(seq.to_bytes()), ids, "int4", window, sinks)
         run(seq, ids + [7] * drafted)
         seq.rollback(drafted)
         ids += token_ids(added % 70 + 1, seed=100)

@@ -47,7 +47,7 @@ def test_rolling_eviction_continues_bit_for_bit(policy):
     seq.protect([100, 1010])
     seq.attend(0, *qkv(1000, heads=2))
     seq.rollback(3)
-    loaded = cache.load(seq.to_bytes())
+    loaded = cache.from_bytes(seq.to_bytes())
     assert steps(loaded, 200).tobytes() == steps(seq, 200).tobytes()
     assert contents(loaded) == contents(seq)
     assert {100, 1010} <= set(loaded.read(0, 0)[0])
@@ -75,7 +75,7 @@ def test_saving_past_the_window_changes_nothing_in_a_new_process(tmp_path, optio
 
 def test_a_loaded_window_rolls_back_as_far_as_the_saved_one():
     cache = make_cache(window=50)
-    loaded = cache.load(filled(cache, 400).to_bytes())
+    loaded = cache.from_bytes(filled(cache, 400).to_bytes())
     with pytest.raises(ValueError, match="window"):
         loaded.rollback(200)
     loaded.rollback(64)
@@ -86,7 +86,7 @@ def test_it_loads_under_every_instruction_set(isa, monkeypatch):
     cache = make_cache(format="int3")
     monkeypatch.setenv("TIGHTKV_ISA", tightkv.supported_isas()[0])
     seq = filled(make_cache(format="int3"), 300)
-    loaded = cache.load(seq.to_bytes())
+    loaded = cache.from_bytes(seq.to_bytes())
     assert loaded.to_bytes() == seq.to_bytes()
     assert error(steps(loaded, 5), steps(seq, 5)) < 0.02
 
@@ -94,9 +94,9 @@ def test_it_loads_under_every_instruction_set(isa, monkeypatch):
 def test_empty_and_uneven_sequences_save_and_load():
     cache = make_cache(layers=3, kv_heads=[1, 1, 2], format=["int2", "exact", "int8"])
     seq = cache.sequence()
-    assert contents(cache.load(seq.to_bytes()), layers=3) == contents(seq, layers=3)
+    assert contents(cache.from_bytes(seq.to_bytes()), layers=3) == contents(seq, layers=3)
     seq.append(1, *qkv(70)[1:])
-    assert contents(cache.load(seq.to_bytes()), layers=3) == contents(seq, layers=3)
+    assert contents(cache.from_bytes(seq.to_bytes()), layers=3) == contents(seq, layers=3)
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
@@ -105,14 +105,14 @@ def test_bytes_are_the_file(tmp_path, kind):
     seq = filled(cache, 100)
     seq.save(str(tmp_path / "a"))
     assert (tmp_path / "a").read_bytes() == seq.to_bytes()
-    assert contents(cache.load(kind(seq.to_bytes()))) == contents(seq)
+    assert contents(cache.from_bytes(kind(seq.to_bytes()))) == contents(seq)
 
 
 def test_a_snapshot_large_enough_for_threads_loads():
     cache = make_cache(kv_heads=8, format="exact", threads=3)
     seq = cache.sequence()
     seq.append(0, *qkv(4000, kv_heads=8)[1:])
-    assert contents(cache.load(seq.to_bytes()), heads=8) == contents(seq, heads=8)
+    assert contents(cache.from_bytes(seq.to_bytes()), heads=8) == contents(seq, heads=8)
 
 
 def test_the_safetensors_package_opens_it(tmp_path):
@@ -150,9 +150,9 @@ def test_loading_respects_max_bytes():
     source = make_cache()
     seq = filled(source, 300)
     cache = make_cache(max_bytes=source.stats().bytes)
-    first = cache.load(seq.to_bytes())
+    first = cache.from_bytes(seq.to_bytes())
     with pytest.raises(tightkv.CacheFull, match="max_bytes"):
-        cache.load(seq.to_bytes())
+        cache.from_bytes(seq.to_bytes())
     assert (cache.stats().bytes, contents(first)) == (source.stats().bytes, contents(seq))
     with pytest.raises(tightkv.CacheFull, match="max_bytes"):
-        make_cache(max_bytes=source.stats().bytes - 1).load(seq.to_bytes())
+        make_cache(max_bytes=source.stats().bytes - 1).from_bytes(seq.to_bytes())

@@ -7,12 +7,12 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
+from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
-from tightkv.cli._arguments import add_model_arguments, count, fraction, positive
-from tightkv.cli._document import read_document
 
 if TYPE_CHECKING:
-    from tightkv.evaluation.setting import Setting
+    from tightkv._evaluation.setting import Setting
 
 _MEASURES = ("kl", "recall")
 _DEFAULT = " (default: %(default)s)"
@@ -49,12 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     text = read_document(arguments.file)
 
-    from tightkv.cli._model import load_model
-    from tightkv.cli._progress import progress_bar
-    from tightkv.evaluation.kl import KlMethod
-    from tightkv.evaluation.recall import RecallMethod
-    from tightkv.evaluation.report import write_report
-    from tightkv.evaluation.study import Study
+    from tightkv._cli._model import load_model
+    from tightkv._cli._progress import progress_bar
+    from tightkv._evaluation.kl import KlMethod
+    from tightkv._evaluation.recall import RecallMethod
+    from tightkv._evaluation.report import write_report
+    from tightkv._evaluation.study import Study
     from tightkv.transformers._context import default_policy
 
     kl = KlMethod(arguments.kl_windows, arguments.kl_tokens, arguments.tokens_per_call)
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace, policies: list[str]) -> list[Setting]:
-    from tightkv.evaluation.setting import Setting
+    from tightkv._evaluation.setting import Setting
 
     given = {name: getattr(arguments, name) for name in ("value_format", "recent", "sinks")}
     options = {name: value for name, value in given.items() if value is not None}

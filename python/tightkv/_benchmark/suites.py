@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 
 import tightkv
-from tightkv.benchmark import onnx_runtime
-from tightkv.benchmark.contestants import baselines, make_cache, plain_read, tight
-from tightkv.benchmark.timing import (
+from tightkv._benchmark import onnx_runtime
+from tightkv._benchmark.contestants import baselines, make_cache, plain_read, tight
+from tightkv._benchmark.timing import (
     Contestant,
     Result,
     copies_to_pass_the_cpu_cache,
     race,
     summarize,
 )
-from tightkv.benchmark.workload import SHAPES, Shape, Workload
+from tightkv._benchmark.workload import SHAPES, Shape, Workload
 
 Cases = Iterator[list[Result]]
 
@@ -102,6 +102,32 @@ def append(rounds: int) -> Cases:
 def eviction(rounds: int) -> Cases:
     work = Workload(SHAPES["A"])
     yield race("eviction", "A", [tight(work, "int4"), tight(work, "int4", keep=0.25)], rounds)
+
+
+def scale(rounds: int) -> Cases:
+    """Ten times the tokens in one sequence, and ten times the sequences, with 8/2 heads of 64."""
+    chunk = Workload(Shape(tokens=10_000, heads=8, kv_heads=2, dim=64))
+
+    def filler(sequences: int, tokens: int) -> Contestant:
+        cache = make_cache(chunk.shape, "int4")
+        step = [x[:1].expand(sequences, -1, -1) for x in (chunk.q, chunk.k, chunk.v)]
+
+        def run(_: int) -> int:
+            seqs = [cache.sequence() for _ in range(sequences)]
+            for seq in seqs:
+                for start in range(0, tokens, len(chunk.k)):
+                    seq.append(0, chunk.k[: tokens - start], chunk.v[: tokens - start])
+            cache.attend(0, seqs, step[0], step[1], step[2], [1] * sequences)
+            return cache.stats().bytes
+
+        return Contestant(f"fill {sequences:,} x {tokens:,}", run, run(0))
+
+    lengths = (100_000, 1_000_000)
+    yield race("scale", "tokens", [filler(1, tokens) for tokens in lengths], _few(rounds))
+    yield race("scale", "sequences", [filler(n, 256) for n in (1000, 10_000)], _few(rounds))
+    works = [Workload(replace(chunk.shape, tokens=tokens)) for tokens in lengths]
+    steps = [replace(tight(w, "int4"), name=f"step at {w.shape.tokens:,}") for w in works]
+    yield race("scale", "decoding", steps, rounds)
 
 
 def budget(rounds: int) -> Cases:

@@ -3,9 +3,20 @@
 import argparse
 from pathlib import Path
 
-from tightkv.cli._arguments import add_model_arguments, positive
+from tightkv._cli._arguments import add_model_arguments, positive
 
-SUITES = ("shapes", "context", "batch", "heads", "prompt", "append", "eviction", "budget", "model")
+SUITES = (
+    "shapes",
+    "context",
+    "batch",
+    "heads",
+    "prompt",
+    "append",
+    "eviction",
+    "scale",
+    "budget",
+    "model",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
     from rich.console import Console
 
-    from tightkv.benchmark import report, suites, whole_model
-    from tightkv.cli._model import load_model
+    from tightkv._benchmark import report, suites, whole_model
+    from tightkv._cli._model import load_model
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)

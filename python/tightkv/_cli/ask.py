@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightkv import StoreWarning
+from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
+from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
-from tightkv.cli._arguments import add_model_arguments, count, fraction, positive
-from tightkv.cli._document import read_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from transformers import TextStreamer
 
-    from tightkv.cli._model import load_model
-    from tightkv.cli._progress import progress_bar
-    from tightkv.evaluation.setting import float16_bytes
+    from tightkv._cli._model import load_model
+    from tightkv._cli._progress import progress_bar
+    from tightkv._evaluation.setting import float16_bytes
     from tightkv.transformers import Context
 
     model, tokenizer = load_model(arguments.model, arguments.dtype)

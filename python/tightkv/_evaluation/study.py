@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv.evaluation.kl import KlMethod, KlResult, kl_windows, measure_kl
-from tightkv.evaluation.recall import RecallMethod, RecallResult, make_haystacks, measure_recall
-from tightkv.evaluation.setting import Setting, full_cache
+from tightkv._evaluation.kl import KlMethod, KlResult, kl_windows, measure_kl
+from tightkv._evaluation.recall import RecallMethod, RecallResult, make_haystacks, measure_recall
+from tightkv._evaluation.setting import Setting, full_cache
 from tightkv.transformers import TightCache
 
 

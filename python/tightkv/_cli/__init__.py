@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv.cli import ask, bench, evaluate, inspect, size
+from tightkv._cli import ask, bench, evaluate, inspect, size
 
 COMMANDS = {
     "ask": ask,

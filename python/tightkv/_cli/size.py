@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 import tightkv
+from tightkv._cli._arguments import positive
 from tightkv._core import FORMATS
-from tightkv.cli._arguments import positive
 
 _PAGE = 64
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tightkv.cli._model import load_config
+    from tightkv._cli._model import load_config
     from tightkv.transformers._architectures import shape_options
 
     config = load_config(arguments.model)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv.evaluation.setting import Setting, float16_bytes
-from tightkv.evaluation.thinning import Thinner
+from tightkv._evaluation.setting import Setting, float16_bytes
+from tightkv._evaluation.thinning import Thinner
 from tightkv.transformers import TightCache
 from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._chat import ChatFormat

@@ -13,7 +13,7 @@ from matplotlib.ticker import NullLocator
 from rich.table import Column, Table
 
 import tightkv
-from tightkv.benchmark.timing import Result
+from tightkv._benchmark.timing import Result
 
 _PLOTTED = {"context": "Tokens in the cache", "batch": "Sequences of 2,048 tokens"}
 

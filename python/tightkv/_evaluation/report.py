@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import tightkv
-from tightkv.evaluation.kl import KlResult
-from tightkv.evaluation.plots import plot_kept_tokens, plot_quality
-from tightkv.evaluation.recall import RecallResult
-from tightkv.evaluation.study import Findings
+from tightkv._evaluation.kl import KlResult
+from tightkv._evaluation.plots import plot_kept_tokens, plot_quality
+from tightkv._evaluation.recall import RecallResult
+from tightkv._evaluation.study import Findings
 
 
 def write_report(findings: Findings, folder: Path) -> str:

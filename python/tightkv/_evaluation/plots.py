@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from tightkv.evaluation.kl import KlResult
-from tightkv.evaluation.recall import RecallResult
+from tightkv._evaluation.kl import KlResult
+from tightkv._evaluation.recall import RecallResult
 
 _Result = TypeVar("_Result", KlResult, RecallResult)
 

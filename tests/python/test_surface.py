@@ -1,0 +1,8 @@
+import pytest
+
+import public_surface
+
+
+@pytest.mark.parametrize("surface", ["c", "commands", "python", "transformers"])
+def test_the_public_surface_is_the_recorded_one(surface):
+    public_surface.check(surface)
