@@ -22,17 +22,18 @@ test: build-tests
 	$(BIN)/python -m pytest -q
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
-test-arm: .venv/ready
-	$(CONFIGURE) -B build/arm -DTIGHTKV_TESTS=ON --toolchain cmake/aarch64-linux.cmake \
-		-DTIGHTKV_GTEST_SOURCE=/usr/src/googletest
-	cmake --build build/arm -j $(JOBS)
+test-arm: preset-arm
 	ctest --test-dir build/arm --verbose
 
-test-sanitized: .venv/ready
-	$(CONFIGURE) -B build/sanitized -DTIGHTKV_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
-		-DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
-	cmake --build build/sanitized -j $(JOBS)
-	ctest --test-dir build/sanitized --output-on-failure
+# Needs Debian's clang, libc++-dev, libc++abi-dev, libclang-rt-dev, libomp-dev and googletest.
+# Races do not depend on the instruction set, so the thread sanitizer runs on the fastest alone.
+test-sanitized: preset-address preset-threads
+	build/address/tests/cpp/tightkv_tests --gtest_brief=1
+	TIGHTKV_ISA= build/threads/tests/cpp/tightkv_tests --gtest_brief=1
+
+preset-%: .venv/ready
+	cmake --preset $*
+	cmake --build build/$* -j $(JOBS)
 
 bench: build
 	$(PIP) optimum-quanto
@@ -43,12 +44,13 @@ quality: $(if $(TEXT),build)
 	$(BIN)/tightkv eval "$(TEXT)" --measure kl --format int8 int4 int3 int2 $(ARGS)
 
 # Needs clang-format and clang-tidy.
-lint: build-tests
+lint: .venv/ready
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	run-clang-tidy -quiet -j $(JOBS) -p build/native '$(CURDIR)/(src|python|tests|examples)/'
+	cmake --preset tidy
+	run-clang-tidy -quiet -j $(JOBS) -p build/tidy '^(?!.*/nanobind/)'
 
 format: .venv/ready
 	clang-format -i $(CPP_FILES)

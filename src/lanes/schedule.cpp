@@ -9,7 +9,7 @@ namespace {
 
 // In Job's units, of which a core does about 4,000 a microsecond.
 constexpr std::int64_t kCostWorthAThread = 16'000;
-constexpr std::int64_t kCostWorthAnotherShare = 1'000'000;
+constexpr std::int64_t kCostWorthAnotherShare = 250'000;
 // More shares than threads let a fast thread make up for a slow one.
 constexpr std::int64_t kMostSharesPerThread = 32;
 

@@ -1,4 +1,4 @@
-# A project of its own, since it takes Clang and instruments the library. See .ci/storage.
+# A project of its own, since it takes Clang and instruments the library. See .ci/fuzz.
 cmake_minimum_required(VERSION 3.21)
 project(tightkv_fuzz LANGUAGES CXX)
 

@@ -54,7 +54,7 @@ def test_commands_exist_and_take_their_options(page):
                 assert target in targets
 
 
-@pytest.mark.parametrize("page", map(str, PAGES))
+@pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links_lead_somewhere(page):
     path = ROOT / page
     links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text(encoding="utf-8"))

@@ -16,6 +16,7 @@ from tightkv.transformers._layer import batch_of
 from tightkv.transformers._prefill import CHUNK, Progress, prefill
 from tightkv.transformers._tokens import PADDING, Tokens
 
+_PAGE = 64
 _PLAIN_INPUTS = {"inputs", "input_ids", "attention_mask"}
 
 # These modes of `generate` start from an empty cache, or need all of the prompt's outputs.
@@ -87,9 +88,11 @@ def _read_rest(
     batch = batch_of(cache)
     done = _adopt(batch, store.get([*tokens, 0]), tokens)  # The last of ours needs no logits.
     # A window's pages must be stored before it frees them, if a shorter prefix is to be a hit.
-    stores_each_chunk = any(batch.windows)
+    windows = [window for window in batch.windows if window]
+    stores_each_chunk = bool(windows)
+    chunk = max(min([CHUNK, *windows]), _PAGE)
     while done < len(tokens):
-        prefill(model, cache, tokens[done : done + CHUNK])
+        prefill(model, cache, tokens[done : done + chunk])
         done = batch.seen
         if stores_each_chunk or done == len(tokens):
             stores_each_chunk = store.put(tokens, batch.sequences[0]) > 0

@@ -18,6 +18,7 @@ class Attention {
 
   void run(std::span<const Page> pages) {
     for (std::size_t i = 0; i < pages.size(); ++i) {
+      if (i % kTranslatedTogether == 0) translate_ahead(format_, pages.subspan(i));
       if (i + 1 < pages.size()) prefetcher_.aim(format_, pages[i + 1]);
       add_page(PageView(format_, pages[i]));
     }

@@ -154,18 +154,32 @@ class AnchorRemover {
   }
 
   /// Returns the gains.
-  Ints remove_from(Floats* column) const {
+  Ints remove_from(Floats* column, const EncodeOptions& options) const {
     Floats dot{};
     for (int i = 0; i < width_; i += 2) {
       dot += mul_add(column[i], splat(dual_[i]), column[i + 1] * dual_[i + 1]);
     }
-    const Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
+    Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
+    if (options.gaussian_step == 0) gains = where_range_narrows(column, gains);
     const Floats factor = to_floats(gains) * -kGainUnit;
     for (int i = 0; i < width_; ++i) column[i] = mul_add(factor, splat(anchor_[i]), column[i]);
     return gains;
   }
 
  private:
+  /// Levels that span a token's range gain nothing from an anchor that widens it, and the anchor's
+  /// pattern would make the whole page's rounding errors alike, so that they add up.
+  Ints where_range_narrows(const Floats* column, Ints gains) const {
+    const Floats factor = to_floats(gains) * -kGainUnit;
+    Floats before{};
+    Floats after{};
+    for (int i = 0; i < width_; ++i) {
+      before = max(abs(column[i]), before);
+      after = max(abs(mul_add(factor, splat(anchor_[i]), column[i])), after);
+    }
+    return after < before ? gains : Ints{};
+  }
+
   int width_;
   float* anchor_;
   float* dual_;  // Its product with a token, over `peak_`, is the best gain.
@@ -206,7 +220,7 @@ void encode(const PageView& open, const PageView& sealed, Side side, const Encod
   const AnchorRemover anchor(target.anchors, width, scratch);
   for (int slot = 0; slot < kPageTokens; slot += kLanes) {
     Floats* column = columns + Index{slot / kLanes} * width;
-    store_bytes(target.gains + slot, anchor.remove_from(column));
+    store_bytes(target.gains + slot, anchor.remove_from(column, options));
     const Floats scales = ColumnRounder(column, width, target.bits).round(options, errors, codes);
     store_as(DType::kBFloat16, target.scales + slot, scales);
     if (side == Side::kKeys) {

@@ -35,3 +35,17 @@ class Prefetcher {
   Index quota_ = 0;  // Bytes to a tick.
   Index ticks_ = 0;
 };
+
+constexpr std::size_t kTranslatedTogether = 8;
+
+/// A prefetch that misses the TLB stalls until its address is translated, and a virtual machine may
+/// translate every 4 KiB apart. Touching several pages at once lets those walks overlap. The first
+/// two of `pages` are left to the Prefetcher.
+inline void translate_ahead(const LaneFormat& format, std::span<const Page> pages) {
+  constexpr std::size_t kSmallPage = 4096;
+  for (std::size_t i = 2; i < std::min(pages.size(), 2 + kTranslatedTogether); ++i) {
+    const std::size_t bytes = PageLayout(format, pages[i]).bytes;
+    for (std::size_t at = 0; at < bytes; at += kSmallPage)
+      __builtin_prefetch(pages[i].data + at, 0, 2);
+  }
+}

@@ -70,7 +70,7 @@ def test_a_folder_without_a_tokenizer_gets_one_line(tightkv_command, document, t
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["--help"], 0, "answer questions"),
+        (["--help"], 0, "quantized KV cache"),
         (["ask", __file__], 1, "is not installed; run: pip install 'tightkv[transformers]'\n"),
     ],
 )

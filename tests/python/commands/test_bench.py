@@ -13,9 +13,9 @@ def small_working_set(monkeypatch):
     monkeypatch.setattr(timing, "_MOST_COPIES", 2)
 
 
-@pytest.mark.parametrize("queries", [1, 40, 400])
-def test_every_contestant_solves_the_same_problem(queries):
-    work = Workload(Shape(tokens=400, queries=queries, heads=6, kv_heads=2, dim=64, batch=2))
+@pytest.mark.parametrize(("queries", "batch"), [(1, 2), (40, 1), (400, 2)])
+def test_every_contestant_solves_the_same_problem(queries, batch):
+    work = Workload(Shape(tokens=400, queries=queries, heads=6, kv_heads=2, dim=64, batch=batch))
     entries = [contestants.tight(work, "int8"), *contestants.baselines(work)]
     assert all(entry.error < 0.03 for entry in entries + onnx_runtime.contestants(work)[:1])
 

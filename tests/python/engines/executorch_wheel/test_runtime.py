@@ -17,6 +17,8 @@ from executorch.extension.pybindings import portable_lib  # noqa: F401
 from executorch.kernels import quantized  # noqa: F401
 from executorch.runtime import Runtime
 
+import public_surface
+from examples_in_docs import blocks, for_executorch
 from reference import error, normal
 from tightkv.executorch import QuantizedCacheType, QuantizedKVCache, replace_attention
 
@@ -168,3 +170,16 @@ def test_a_16_bit_quantized_cache_exports_to_the_stock_runtime(tmp_path, cache_t
         result, expected = runtime(*call), eager(*call)
     assert result.dtype == dtype
     assert error(result.float(), expected.float()) < 0.005
+
+
+@pytest.mark.parametrize("block", list(filter(for_executorch, blocks("docs/engines.md", "python"))))
+def test_the_manuals_examples_give_a_model_that_runs(block):
+    llama = Llama()
+    del llama.model.layers[1]  # ExecuTorch's quantized caches have no window.
+    expected = copy.deepcopy(llama)(*inputs(0, 20))
+    exec(block, {"model": llama.model})
+    assert error(llama(*inputs(0, 20)), expected) < 0.05
+
+
+def test_the_public_surface_is_the_recorded_one():
+    public_surface.check("executorch")
