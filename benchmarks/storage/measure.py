@@ -1,4 +1,4 @@
-"""Measures the figures of docs/storage.md. Give it an otherwise idle machine."""
+"""Measures the storage figures of docs/performance.md. Give it an otherwise idle machine."""
 
 import argparse
 import contextlib

@@ -49,9 +49,15 @@
 #define TIGHTKV_END_TARGET TIGHTKV_PRAGMA(GCC pop_options)
 #endif
 
+// Instrumenting the inlined and unrolled kernels takes a sanitizer minutes, and finds nothing more.
+#ifdef TIGHTKV_SANITIZED
+#define TIGHTKV_INLINE inline
+#define TIGHTKV_UNROLL
+#else
 #define TIGHTKV_INLINE [[gnu::always_inline]] inline
 // For loops over arrays of vectors, which stay in registers only if every index is a constant.
 #define TIGHTKV_UNROLL TIGHTKV_PRAGMA(GCC unroll 16)
+#endif
 
 namespace tightkv::detail {
 

@@ -59,8 +59,8 @@ Transaction::~Transaction() {
     pages.insert(pages.end(), undo.pages.begin(), undo.pages.end());
     static_cast<LaneHeader&>(*undo.lane) = undo.header;
   }
-  for (auto undo = log_->layers.rbegin(); undo != log_->layers.rend(); ++undo) {
-    static_cast<LayerHeader&>(*undo->first) = undo->second;
+  for (auto& edits = log_->layers; !edits.empty(); edits.pop_back()) {
+    static_cast<LayerHeader&>(*edits.back().first) = edits.back().second;
   }
   log_->clear();
 }

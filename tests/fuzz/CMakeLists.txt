@@ -16,7 +16,7 @@ endforeach()
 add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources}
   ${root}/src/system/files.cpp ${root}/src/system/posix.cpp)
 target_include_directories(snapshot_fuzzer PRIVATE ${root}/include ${root}/src ${root}/tests/cpp)
-target_compile_definitions(snapshot_fuzzer PRIVATE TIGHTKV_TEST_DATA="${root}/tests/data" _GLIBCXX_ASSERTIONS)
+target_compile_definitions(snapshot_fuzzer PRIVATE TIGHTKV_TEST_DATA="${root}/tests/data" TIGHTKV_SANITIZED _GLIBCXX_ASSERTIONS)
 target_precompile_headers(snapshot_fuzzer PRIVATE <algorithm> <filesystem> <functional> <map> <mutex> <sstream>)
 target_link_libraries(snapshot_fuzzer PRIVATE tightkv_header_libraries)
 

@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
             store=None if arguments.no_store else _store_directory(),
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
-    for text in dict.fromkeys(str(trouble.message) for trouble in troubles):
-        _note(f"Warning: {text}")
+    for warning in dict.fromkeys(str(trouble.message) for trouble in troubles):
+        _note(f"Warning: {warning}")
     tokens = context.cache.get_seq_length()
     _note(
         f"Read {tokens:,} tokens into {context.stats().bytes / 1e6:.1f} MB; "

@@ -72,8 +72,8 @@ def _attend(
         rows = [row.fork() for row in rows]
         for row in rows:
             row.truncate(start)
-    flat = [tensor.flatten(0, 1) for tensor in (q, k, v)]
-    out: Tensor = layer.cache.attend(0, rows, *flat, [q.shape[1]] * len(q))
+    queries, keys, values = (tensor.flatten(0, 1) for tensor in (q, k, v))
+    out = layer.cache.attend(0, rows, queries, keys, values, [q.shape[1]] * len(q))
     _layers[state] = _Layer(layer.cache, rows)
     return out.view(q.shape)
 

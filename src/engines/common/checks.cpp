@@ -1,19 +1,14 @@
 #include "engines/common/checks.h"
 
 #include <cmath>
-#include <cstdlib>
-#include <limits>
-#include <utility>
 
 #include "cache/config.h"
 #include "common/errors.h"
+#include "common/geometry.h"
 #include "formats/rotation.h"
 
 namespace tightkv::detail {
 namespace {
-
-// Leaves room to add an extent for each axis, in bytes.
-constexpr std::int64_t kMostElements = std::numeric_limits<std::int64_t>::max() / 64;
 
 std::string text_of(const std::array<std::int64_t, ops::kMaxRank>& values, int rank,
                     bool any_size = false) {
@@ -25,20 +20,10 @@ std::string text_of(const std::array<std::int64_t, ops::kMaxRank>& values, int r
   return "[" + text + "]";
 }
 
-bool product_fits(std::int64_t a, std::int64_t b, std::int64_t& product) {
-  return !__builtin_mul_overflow(a, b, &product) && product <= kMostElements &&
-         product >= -kMostElements;
-}
-
-/// The first byte and the one after the last.
-std::pair<std::uintptr_t, std::uintptr_t> extent_of(const Array& array) {
-  auto low = reinterpret_cast<std::uintptr_t>(array.data);
-  std::uintptr_t high = low + size_of(array.element);
-  for (int axis = 0; axis < array.rank; ++axis) {
-    const std::int64_t reach = (array.shape[axis] - 1) * array.strides[axis];
-    (reach < 0 ? low : high) += reach * size_of(array.element);
-  }
-  return {low, high};
+Geometry geometry_of(const Array& array) {
+  const auto rank = static_cast<std::size_t>(array.rank);
+  return {
+      array.data, size_of(array.element), {array.shape.data(), rank}, {array.strides.data(), rank}};
 }
 
 }  // namespace
@@ -71,18 +56,15 @@ void check_array(std::string_view name, const Array& array, const Shape& shape) 
     refuse(name, " has ", array.rank, " axes; pass ", shape.rank, ", as ", shape.axes);
   }
   static_cast<void>(name_of(array.element));
-  std::int64_t elements = 1;
   for (int axis = 0; axis < array.rank; ++axis) {
     const std::int64_t size = array.shape[axis];
     if (shape.sizes[axis] != kAnySize && shape.sizes[axis] != size) {
       refuse(name, " has shape ", text_of(array.shape, array.rank), ", but ", shape.axes, " is ",
              text_of(shape.sizes, shape.rank, true), "; reshape or transpose it");
     }
-    std::int64_t reach = 0;
-    if (size < 0 || !product_fits(elements, std::max<std::int64_t>(size, 1), elements) ||
-        !product_fits(std::max<std::int64_t>(size - 1, 0), array.strides[axis], reach)) {
-      refuse(name, " is ", describe(array), ", which no memory can hold; pass its true sizes");
-    }
+  }
+  if (!geometry_of(array).is_possible()) {
+    refuse(name, " is ", describe(array), ", which no memory can hold; pass its true sizes");
   }
   if (array.data == nullptr && count_of(array) != 0) {
     refuse(name, " is a null pointer with shape ", text_of(array.shape, array.rank),
@@ -92,20 +74,9 @@ void check_array(std::string_view name, const Array& array, const Shape& shape) 
 
 void check_destination(std::string_view name, const MutableArray& array, const Shape& shape) {
   check_array(name, array, shape);
-  if (count_of(array) == 0) return;
-  std::array<std::pair<std::int64_t, std::int64_t>, ops::kMaxRank> steps{};
-  for (int axis = 0; axis < array.rank; ++axis) {
-    if (array.shape[axis] > 1) steps[axis] = {std::abs(array.strides[axis]), array.shape[axis]};
-  }
-  std::sort(steps.begin(), steps.end());
-  std::int64_t reach = 0;
-  for (const auto& [stride, size] : steps) {
-    if (size == 0) continue;
-    if (stride <= reach) {
-      refuse(name, " is ", describe(array),
-             ", so its elements share memory; pass an array that is not broadcast");
-    }
-    reach += (size - 1) * stride;
+  if (geometry_of(array).elements_share_memory()) {
+    refuse(name, " is ", describe(array),
+           ", so its elements share memory; pass an array that is not broadcast");
   }
 }
 
@@ -132,10 +103,7 @@ void check_row_length(std::string_view name, const Array& array) {
 
 void check_apart(std::string_view name, const Array& input, std::string_view output_name,
                  const Array& output) {
-  if (count_of(input) == 0 || count_of(output) == 0) return;
-  const auto [input_low, input_high] = extent_of(input);
-  const auto [output_low, output_high] = extent_of(output);
-  if (input_low < output_high && output_low < input_high) {
+  if (geometry_of(input).may_overlap(geometry_of(output))) {
     refuse(name, " lies in the memory of ", output_name, ", which is written to; pass a copy");
   }
 }

@@ -189,6 +189,11 @@ class AnchorRemover {
 /// Loads and rotates all 64 slots, with zeros for the unused ones.
 inline void load_rotated_columns(const PageView& open, Side side, Floats* columns) {
   const int width = side_of(open, side).width;
+  // Another core may have written the page, and columns cross it in an order that no prefetcher
+  // follows.
+  const Index bytes = Index{open.capacity} * width * size_of(open.dtype);
+  for (Index at = 0; at < bytes; at += 64)
+    __builtin_prefetch(side_of(open, side).matrix + at, 0, 2);
   for (int vector = 0; vector < kPageVectors; ++vector) {
     Floats* column = columns + Index{vector} * width;
     if (vector * kLanes >= open.count) {

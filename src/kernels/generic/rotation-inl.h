@@ -3,28 +3,43 @@
 
 enum class Shape : std::uint8_t { kRow, kColumn };
 
-/// The Hadamard transform across `count` vectors, two stages to a pass over memory.
-inline void butterflies(Floats* x, Index count) {
-  Index step = 1;
-  for (; step * 4 <= count; step *= 4) {
-    for (Index base = 0; base < count; base += step * 4) {
-      for (Index i = base; i < base + step; ++i) {
-        const Floats a = x[i] + x[i + step];
-        const Floats b = x[i] - x[i + step];
-        const Floats c = x[i + 2 * step] + x[i + 3 * step];
-        const Floats d = x[i + 2 * step] - x[i + 3 * step];
-        x[i] = a + c;
-        x[i + step] = b + d;
-        x[i + 2 * step] = a - c;
-        x[i + 3 * step] = b - d;
+/// The stages of the Hadamard transform that join kRadix vectors `step` apart, in registers.
+/// `prepare(vector, index)` is applied as each is loaded.
+template <int kRadix, class Prepare>
+TIGHTKV_INLINE void butterfly_pass(Floats* x, Index count, Index step, const Prepare& prepare) {
+  for (Index base = 0; base < count; base += step * kRadix) {
+    for (Index first = base; first < base + step; ++first) {
+      Floats v[kRadix];
+      TIGHTKV_UNROLL
+      for (Index i = 0; i < kRadix; ++i) v[i] = prepare(x[first + i * step], first + i * step);
+      TIGHTKV_UNROLL
+      for (int half = 1; half < kRadix; half *= 2) {
+        TIGHTKV_UNROLL
+        for (int i = 0; i < kRadix; ++i) {
+          if ((i & half) != 0) continue;
+          const Floats a = v[i];
+          v[i] = a + v[i + half];
+          v[i + half] = a - v[i + half];
+        }
       }
+      TIGHTKV_UNROLL
+      for (Index i = 0; i < kRadix; ++i) x[first + i * step] = v[i];
     }
   }
-  for (Index i = 0; i + step < count; ++i) {
-    const Floats a = x[i];
-    x[i] = a + x[i + step];
-    x[i + step] = a - x[i + step];
+}
+
+struct Unchanged {
+  TIGHTKV_INLINE Floats operator()(Floats x, Index /*index*/) const { return x; }
+};
+
+/// The Hadamard transform across `count` vectors, in as few passes over memory as registers allow.
+template <int kRadix = std::max(kLanes, 8), class Prepare>
+void butterflies(Floats* x, Index count, Index step, const Prepare& prepare) {
+  if constexpr (kRadix > 1) {
+    if (step * kRadix > count) return butterflies<kRadix / 2>(x, count, step, prepare);
   }
+  butterfly_pass<kRadix>(x, count, step, prepare);
+  if (step * kRadix < count) butterflies(x, count, step * kRadix, Unchanged{});
 }
 
 template <int kDistance = 1, class V>
@@ -44,6 +59,18 @@ TIGHTKV_INLINE Floats rotation_signs(int stage, Index vector) {
   return kShape == Shape::kRow ? load(signs + vector * kLanes) : splat(signs[vector]);
 }
 
+/// What comes before the butterflies between vectors.
+template <Shape kShape, bool kInverse>
+struct FirstStep {
+  int stage;
+  float factor;
+
+  TIGHTKV_INLINE Floats operator()(Floats x, Index index) const {
+    x *= kInverse ? splat(factor) : rotation_signs<kShape>(stage, index) * factor;
+    return kShape == Shape::kRow ? butterflies_in_vector(x) : x;
+  }
+};
+
 template <Shape kShape, bool kInverse>
 void rotation_stage(Floats* x, int width, int stage, float factor) {
   constexpr int kChannels = kShape == Shape::kRow ? kLanes : 1;  // To a vector.
@@ -52,11 +79,7 @@ void rotation_stage(Floats* x, int width, int stage, float factor) {
   x += stage * (width - block) / kChannels;
   // Scaling comes before the sums when it shrinks and after them when it grows: nothing overflows.
   const float norm = 1 / std::sqrt(static_cast<float>(block));
-  for (Index i = 0; i < count; ++i) {
-    x[i] *= kInverse ? splat(norm) : rotation_signs<kShape>(stage, i) * (norm * factor);
-    if constexpr (kShape == Shape::kRow) x[i] = butterflies_in_vector(x[i]);
-  }
-  butterflies(x, count);
+  butterflies(x, count, 1, FirstStep<kShape, kInverse>{stage, kInverse ? norm : norm * factor});
   if constexpr (kInverse) {
     for (Index i = 0; i < count; ++i) x[i] *= rotation_signs<kShape>(stage, i) * factor;
   }

@@ -47,7 +47,8 @@ void grow(KVCache& cache, std::int64_t tokens) {
 }
 
 /// Checks what a layer lists, what it reads back, and what a new token attends to.
-void expect_holds(const KVCache& cache, int layer, Positions positions, double error = 0.015) {
+void expect_holds(const KVCache& cache, int layer, const Positions& positions,
+                  double error = 0.015) {
   ASSERT_EQ(cache.positions(layer), positions);
   ASSERT_EQ(cache.rows_held(layer), std::ssize(positions));
   const Chunk held(positions);
