@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#ifndef TIGHTKV_KEEP_OPERATOR_NEW
 namespace {
 
 void* allocate(std::size_t bytes, std::size_t alignment) noexcept {
@@ -28,21 +29,16 @@ void* checked(void* memory) {
 
 }  // namespace
 
-// Weak, because the thread sanitizer insists on its own.
-[[gnu::weak]] void* operator new(std::size_t bytes) { return checked(allocate(bytes, 1)); }
-[[gnu::weak]] void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
-  return allocate(bytes, 1);
-}
-[[gnu::weak]] void* operator new(std::size_t bytes, std::align_val_t alignment) {
+void* operator new(std::size_t bytes) { return checked(allocate(bytes, 1)); }
+void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept { return allocate(bytes, 1); }
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
   return checked(allocate(bytes, static_cast<std::size_t>(alignment)));
 }
-[[gnu::weak]] void* operator new(std::size_t bytes, std::align_val_t alignment,
-                                 const std::nothrow_t&) noexcept {
+void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
   return allocate(bytes, static_cast<std::size_t>(alignment));
 }
-[[gnu::weak]] void operator delete(void* memory) noexcept { release(memory); }
-[[gnu::weak]] void operator delete(void* memory, std::size_t) noexcept { release(memory); }
-[[gnu::weak]] void operator delete(void* memory, std::align_val_t) noexcept { release(memory); }
-[[gnu::weak]] void operator delete(void* memory, std::size_t, std::align_val_t) noexcept {
-  release(memory);
-}
+void operator delete(void* memory) noexcept { release(memory); }
+void operator delete(void* memory, std::size_t) noexcept { release(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { release(memory); }
+void operator delete(void* memory, std::size_t, std::align_val_t) noexcept { release(memory); }
+#endif

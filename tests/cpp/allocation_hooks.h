@@ -12,10 +12,11 @@ inline std::atomic<std::int64_t> live_allocations{0};
 /// The allocation that makes `allocations` equal to this throws.
 inline std::atomic<std::int64_t> failing_allocation{-1};
 
-inline bool allocations_are_hooked() {
-  const std::int64_t before = allocations;
-  ::operator delete(::operator new(1));
-  return allocations != before;
-}
+// The thread sanitizer insists on its own.
+#ifdef TIGHTKV_KEEP_OPERATOR_NEW
+inline constexpr bool kAllocationsAreHooked = false;
+#else
+inline constexpr bool kAllocationsAreHooked = true;
+#endif
 
 }  // namespace tightkv::test

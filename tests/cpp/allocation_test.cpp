@@ -7,7 +7,7 @@ namespace tightkv::test {
 namespace {
 
 TEST(Allocation, DecodeStepsThatSealNoPageAllocateNothing) {
-  if (!allocations_are_hooked()) GTEST_SKIP() << "a sanitizer has its own operator new";
+  if (!kAllocationsAreHooked) GTEST_SKIP() << "a sanitizer has its own operator new";
   const LayerOptions layer{
       .kv_heads = 2, .head_dim = 32, .format = Format::kInt4, .rope = Rope{{1}}};
   for (const char* policy : {"keydiff", "echo", "snapkv"}) {

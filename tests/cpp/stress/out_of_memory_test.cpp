@@ -138,7 +138,7 @@ void expect_no_leak(const std::function<void()>& work) {
 class OutOfMemory : public testing::TestWithParam<const char*> {};
 
 TEST_P(OutOfMemory, OnTheHeapChangesNothing) {
-  if (!allocations_are_hooked()) GTEST_SKIP() << "a sanitizer has its own operator new";
+  if (!kAllocationsAreHooked) GTEST_SKIP() << "a sanitizer has its own operator new";
   expect_no_leak([] {
     Scene scene(GetParam());
     const auto squeeze = [](int attempt) { failing_allocation = allocations + attempt + 1; };
