@@ -127,7 +127,7 @@ def scale(rounds: int) -> Cases:
     yield race("scale", "sequences", [filler(n, 256) for n in (1000, 10_000)], _few(rounds))
     works = [Workload(replace(chunk.shape, tokens=tokens)) for tokens in lengths]
     steps = [replace(tight(w, "int4"), name=f"step at {w.shape.tokens:,}") for w in works]
-    yield race("scale", "decoding", steps, rounds)
+    yield race("scale", "steps", steps, rounds)
 
 
 def budget(rounds: int) -> Cases:

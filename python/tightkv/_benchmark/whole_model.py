@@ -1,6 +1,6 @@
-"""A Transformers model's decoding speed with each kind of cache."""
+"""A Transformers model's speed with each kind of cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 import torch
@@ -8,27 +8,48 @@ from transformers import Cache, DynamicCache, PreTrainedModel, QuantizedCache
 
 from tightkv._benchmark.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
+from tightkv.transformers._context import default_policy
 from tightkv.transformers._keyword import passing
+from tightkv.transformers._prefill import prefill as read_prompt
 
 _STEPS_PER_ROUND = 3
-_CHUNK = 512
 
 
 def decoding(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
     """The error is that of the first step's logits, against the stock cache's."""
     for tokens in (16, 8000):
         with torch.no_grad():
-            results = race("model", f"{tokens} tokens", _contestants(model, tokens), rounds)
+            results = race("decoding", f"{tokens} tokens", _contestants(model, tokens), rounds)
         yield results
 
 
-def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
+def prefill(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
+    """What the default policy adds to reading a prompt."""
+    tokens = _random_ids(model, 4000)[0].tolist()
+    policy = default_policy(model, {})
+    makers: dict[str, Callable[[], Cache]] = {
+        "tightkv int4": lambda: TightCache(model, format="int4"),
+        f"tightkv int4 {policy}": lambda: TightCache(model, format="int4", policy=policy),
+        "stock cache": lambda: DynamicCache(config=model.config),
+    }
+
+    def reader(name: str, make: Callable[[], Cache]) -> Contestant:
+        return Contestant(name, lambda _: read_prompt(model, make(), tokens), 0)
+
+    readers = [reader(*entry) for entry in makers.items()]
+    yield race("prefill", f"{len(tokens)} tokens", readers, max(1, rounds // 5))
+
+
+def _random_ids(model: PreTrainedModel, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (1, tokens), generator=generator)
+    return torch.randint(model.config.vocab_size, (1, tokens), generator=generator)
+
+
+def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
+    ids = _random_ids(model, tokens)
     stock, tight = DynamicCache(config=model.config), TightCache(model, format="int4")
     for cache in (stock, tight):
-        for chunk in ids.split(_CHUNK, dim=1):
-            model(chunk, logits_to_keep=1, **passing(cache))
+        read_prompt(model, cache, ids[0].tolist())
     caches: dict[str, tuple[Cache, int]] = {
         "stock cache": (stock, sum(keys.nbytes + values.nbytes for keys, values, *_ in stock)),
         "tightkv int4": (tight, tight.stats().bytes),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tightkv._cli._arguments import add_model_arguments, positive
 
-SUITES = (
+_LAYER_SUITES = (
     "shapes",
     "context",
     "batch",
@@ -15,8 +15,9 @@ SUITES = (
     "eviction",
     "scale",
     "budget",
-    "model",
 )
+_MODEL_SUITES = ("decoding", "prefill")
+SUITES = _LAYER_SUITES + _MODEL_SUITES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,9 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
     console.print(report.machine())
     results = []
     for suite in arguments.suite:
-        if suite == "model":
+        if suite in _MODEL_SUITES:
             model, _ = load_model(arguments.model, arguments.dtype)
-            cases = whole_model.decoding(model, arguments.rounds)
+            cases = getattr(whole_model, suite)(model, arguments.rounds)
         else:
             cases = getattr(suites, suite)(arguments.rounds)
         for case in cases:

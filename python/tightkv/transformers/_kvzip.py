@@ -2,7 +2,8 @@
 
 The model is made to repeat each chunk of its context, and a key of that chunk scores the largest
 weight that any query of its group gives it. The paper normalises the weights over the chunk and
-the replay; here they are the model's own, over everything that the query sees.
+the replay; here they are the model's own, over everything that the query sees. Also unlike the
+paper, heads are partly levelled before they compete.
 """
 
 from collections.abc import Iterable
@@ -24,6 +25,11 @@ _BLOCK = 1024  # Tokens whose keys are held in float32 at once, and the longest 
 _SHORTEST_CHUNK = 64
 _CUE = 8  # Tokens before a chunk that are repeated too, so that the model finds its place.
 _INSTRUCTION = "Repeat the text above word for word."
+
+# A head's scores are divided by this power of their mean. At 0, heads that copy take nearly every
+# place, and those that spread their attention starve in a long
+# context. At 1, heads are treated almost alike. Recall is flat from 0.6 to 0.8.
+_LEVELLING = 0.6
 
 # [layer][head][token held]; None for a layer with a window.
 Scores = list[list[npt.NDArray[np.float32]] | None]
@@ -59,6 +65,8 @@ def kvzip_scores(
         prefill(model, replay, request + tokens[max(0, start - _CUE) : end])
         if progress is not None:
             progress(end, len(tokens))
+    for best in scores.values():
+        best /= best.mean(dim=1, keepdim=True).clamp_min(1e-30) ** _LEVELLING
     return [list(scores[layer].numpy()) if layer in scores else None for layer in range(len(cache))]
 
 

@@ -81,12 +81,13 @@ def test_a_document_cannot_end_its_own_turn(tokenizer):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
-def test_kvzip_scores_are_the_largest_attention_weights_of_a_replay(tokenizer, model_type):
+def test_kvzip_scores_are_the_largest_weights_of_a_replay_levelled_by_head(tokenizer, model_type):
     model, chat = tiny_model(model_type), ChatFormat(tokenizer)
     document = chat.document(prose(8))
     ids = torch.tensor([document + chat.question(_INSTRUCTION) + document])
     weights = model(ids, output_attentions=True).attentions[1][0]  # [heads, queries, keys]
     expected = weights[:, len(document) :, : len(document)].unflatten(0, (2, 2)).amax(dim=(1, 2))
+    expected = expected / expected.mean(dim=1, keepdim=True) ** 0.6
 
     context = Context(model, tokenizer, prose(8), format="exact")
     scores = kvzip_scores(model, chat, context.cache)
