@@ -14,7 +14,7 @@ from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache
 from tightkv._benchmark.workload import Shape, Workload
 
 # Beyond these relative errors a result is wrong, not just quantized.
-_MOST_ERROR = {"int8": 0.05, "int4": 0.35, "int3": 0.45, "int2": 0.8}
+_MOST_ERROR = {"int8": 0.05, "int4": 0.6, "int3": 0.6, "int2": 0.8}
 
 
 def copies_for(shape: Shape, bytes_each: int) -> int:

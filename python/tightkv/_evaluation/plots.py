@@ -1,6 +1,7 @@
 """Quality against true bytes, and a map of the tokens that each head kept."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
@@ -63,13 +64,14 @@ def _plot_families(
     axes: Axes, results: Sequence[_Result], quality: Callable[[_Result], float]
 ) -> None:
     """A line for the settings that differ only in the fraction kept."""
-    for family in dict.fromkeys(result.setting.family for result in results):
+    families = dict.fromkeys(result.setting.family for result in results)
+    for family, marker in zip(families, cycle("osD"), strict=False):
         points = sorted(
             (result.bytes / 1e6, quality(result))
             for result in results
             if result.setting.family == family
         )
-        axes.plot(*zip(*points, strict=True), marker="o", label=family)
+        axes.plot(*zip(*points, strict=True), marker=marker, label=family)
     axes.set(xscale="log", xlabel="Memory held, MB")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
