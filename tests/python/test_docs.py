@@ -57,5 +57,5 @@ def test_commands_exist_and_take_their_options(page):
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links_lead_somewhere(page):
     path = ROOT / page
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+)[)#]", path.read_text(encoding="utf-8"))
     assert [link for link in links if not (path.parent / link).exists()] == []
