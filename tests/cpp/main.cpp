@@ -15,6 +15,8 @@ int main(int argc, char** argv) {
     setenv("TIGHTKV_ISA", std::string(isa).c_str(), 1);
     std::cout << "Instruction set: " << tightkv::isa() << std::endl;
     failures += RUN_ALL_TESTS();
+    // These are slow, and do the same on every instruction set.
+    if (GTEST_FLAG_GET(filter) == "*") GTEST_FLAG_SET(filter, "-*OutOfMemory*");
   }
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
