@@ -43,7 +43,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarc
 endif()
 tightkv_warnings(tightkv)
 
-# With CMAKE_UNITY_BUILD, each folder but the kernels' is compiled as one file, in a third of the time.
+# With CMAKE_UNITY_BUILD, each folder but the kernels' is compiled as one file, which is faster.
 set_target_properties(tightkv PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
   if(source MATCHES ".*/src/([a-z_]+)/" AND NOT CMAKE_MATCH_1 STREQUAL "kernels")

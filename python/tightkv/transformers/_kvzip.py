@@ -27,8 +27,8 @@ _CUE = 8  # Tokens before a chunk that are repeated too, so that the model finds
 _INSTRUCTION = "Repeat the text above word for word."
 
 # A head's scores are divided by this power of their mean. At 0, heads that copy take nearly every
-# place, and those that spread their attention starve in a long
-# context. At 1, heads are treated almost alike. Recall is flat from 0.6 to 0.8.
+# place, and those that spread their attention starve in a long context. At 1, heads are treated
+# almost alike. Recall is flat from 0.6 to 0.8.
 _LEVELLING = 0.6
 
 # [layer][head][token held]; None for a layer with a window.
