@@ -1,0 +1,228 @@
+"""Tiny GGUF models with seeded random weights, one for each kind of cache in llama.cpp."""
+
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+# One ASCII character a token, so that a server never holds back half a UTF-8 character.
+SPECIAL = ["<unk>", "<s>", "</s>"]
+VOCABULARY = [*SPECIAL, "▁", "\n", *map(chr, range(33, 127))]
+HEAD_DIM = 64
+WINDOW = 96
+HIDDEN = 64
+# The spread of attention's logits: every token counts, and yet some count far more than others.
+SHARPNESS = 2.0
+
+
+def words(rng, count):
+    return rng.integers(len(SPECIAL), len(VOCABULARY), count).tolist()
+
+
+@dataclass
+class Model:
+    writer: gguf.GGUFWriter
+    rng: np.random.Generator
+    width: int = 128
+    heads: int = 4
+    kv_heads: int = 2
+
+    def random(self, name, *shape, gain=1.0, dtype=np.float16):
+        """Keeps the size of what it multiplies, but for `gain`."""
+        values = self.rng.standard_normal(shape) * gain / np.sqrt(shape[-1])
+        self.writer.add_tensor(name, values.astype(dtype))
+
+    def constant(self, name, size, value=1.0):
+        self.writer.add_tensor(name, np.full(size, value, np.float32))
+
+    def norms(self, *names):
+        for name in names:
+            self.constant(f"{name}.weight", self.width)
+
+    def start(self, layers, *, kv_heads=None, key=HEAD_DIM, value=HEAD_DIM, norm="output_norm"):
+        """Returns the prefix of each layer's tensors."""
+        self.writer.add_block_count(layers)
+        self.writer.add_context_length(65536)
+        self.writer.add_embedding_length(self.width)
+        self.writer.add_feed_forward_length(HIDDEN)
+        self.writer.add_head_count(self.heads)
+        self.writer.add_head_count_kv(kv_heads or self.kv_heads)
+        self.writer.add_key_length(key)
+        self.writer.add_value_length(value)
+        self.writer.add_layer_norm_rms_eps(1e-6)
+        self.norms(norm)
+        shape = len(VOCABULARY), self.width
+        if self.writer.arch == "gemma2":  # It has no output matrix but this one.
+            self.random("token_embd.weight", *shape, gain=0.5)
+        else:
+            scaled_by_llama_cpp = self.writer.arch == "gemma4"
+            self.random("token_embd.weight", *shape, gain=1 if scaled_by_llama_cpp else 8)
+            self.random("output.weight", *shape)
+        return [f"blk.{layer}." for layer in range(layers)]
+
+    def attention(self, layer, *, query_norm=None):
+        queries, keys = self.heads * HEAD_DIM, self.kv_heads * HEAD_DIM
+        self.norms(layer + "attn_norm")
+        self.random(layer + "attn_q.weight", queries, self.width, gain=SHARPNESS)
+        self.random(layer + "attn_k.weight", keys, self.width)
+        self.random(layer + "attn_v.weight", keys, self.width)
+        self.random(layer + "attn_output.weight", self.width, queries)
+        if query_norm:
+            self.constant(layer + "attn_q_norm.weight", HEAD_DIM, query_norm)
+            self.constant(layer + "attn_k_norm.weight", HEAD_DIM)
+
+    def feed_forward(self, layer, *, gated=True):
+        self.norms(layer + "ffn_norm")
+        for name in ["gate", "up"] if gated else ["up"]:
+            self.random(f"{layer}ffn_{name}.weight", HIDDEN, self.width)
+        self.random(layer + "ffn_down.weight", self.width, HIDDEN, gain=0.5)
+
+    def gemma_norms(self, layer):
+        self.constant(layer + "post_attention_norm.weight", self.width, 0.4)
+        self.constant(layer + "post_ffw_norm.weight", self.width, 0.2)
+
+
+def llama(model):
+    """Grouped queries, and RoPE on neighbouring channels."""
+    for layer in model.start(2):
+        model.attention(layer)
+        model.feed_forward(layer)
+
+
+def wide(model):
+    """A cache of 8 KiB a token in float16, which shows in the resident memory."""
+    model.heads = model.kv_heads = 16
+    llama(model)
+
+
+def qwen3(model):
+    """RoPE on channels half a head apart."""
+    for layer in model.start(2):
+        model.attention(layer, query_norm=SHARPNESS)
+        model.feed_forward(layer)
+
+
+def gemma2(model):
+    """A soft cap low enough to bite, and a window in layers 0 and 2."""
+    model.writer.add_sliding_window(WINDOW)
+    model.writer.add_attn_logit_softcapping(4.0)
+    for layer in model.start(4):
+        model.attention(layer)
+        model.feed_forward(layer)
+        model.gemma_norms(layer)
+
+
+def gpt_oss(model):
+    """Sinks that take a large share, and a window in layers 0 and 2."""
+    experts = 2
+    model.writer.add_sliding_window(WINDOW)
+    model.writer.add_expert_count(experts)
+    model.writer.add_expert_used_count(experts)  # With a choice, rounding could flip it.
+    model.writer.add_expert_feed_forward_length(HIDDEN)
+    for layer in model.start(4):
+        model.attention(layer)
+        model.norms(layer + "post_attention_norm")
+        model.writer.add_tensor(layer + "attn_sinks.weight", np.float32([3, 5, 7, 6]))
+        model.constant(layer + "attn_output.bias", model.width, 0)
+        model.random(layer + "ffn_gate_inp.weight", experts, model.width)
+        model.constant(layer + "ffn_gate_inp.bias", experts, 0)
+        up, down = (HIDDEN, model.width), (model.width, HIDDEN)
+        for name, shape in {"gate": up, "up": up, "down": down}.items():
+            model.random(f"{layer}ffn_{name}_exps.weight", experts, *shape, gain=0.5)
+            model.constant(f"{layer}ffn_{name}_exps.bias", (experts, shape[0]), 0)
+
+
+def lfm2(model):
+    """A hybrid: convolutions in layers 0 and 2, and attention in 1 and 3."""
+    model.width = model.heads * HEAD_DIM
+    model.writer.add_shortconv_l_cache(3)
+    layers = model.start(4, kv_heads=[0, model.kv_heads] * 2, norm="token_embd_norm")
+    for convolving, attending in zip(layers[::2], layers[1::2], strict=True):
+        model.norms(convolving + "attn_norm")
+        model.random(convolving + "shortconv.conv.weight", model.width, 3, dtype=np.float32)
+        model.random(convolving + "shortconv.in_proj.weight", 3 * model.width, model.width)
+        model.random(convolving + "shortconv.out_proj.weight", model.width, model.width, gain=0.2)
+        model.attention(attending, query_norm=SHARPNESS)
+    for layer in layers:
+        model.feed_forward(layer)
+
+
+def gemma4(model):
+    """Windows in the even layers. Layers 4 and 5 write nothing, and read the caches of 2 and 3."""
+    model.writer.add_sliding_window(WINDOW)
+    model.writer.add_sliding_window_pattern([True, False] * 3)
+    model.writer.add_shared_kv_layers(2)
+    model.writer.add_embedding_length_per_layer_input(0)
+    model.writer.add_key_length_swa(HEAD_DIM)
+    model.writer.add_value_length_swa(HEAD_DIM)
+    model.constant("rope_freqs.weight", HEAD_DIM // 2)
+    for layer in model.start(6):
+        model.attention(layer, query_norm=SHARPNESS / np.sqrt(HEAD_DIM))  # It scales no logit.
+        model.feed_forward(layer)
+        model.gemma_norms(layer)
+
+
+def mpt(model):
+    """ALiBi."""
+    model.width, model.kv_heads = model.heads * HEAD_DIM, model.heads
+    model.writer.add_layer_norm_eps(1e-6)
+    model.writer.add_max_alibi_bias(8.0)
+    for layer in model.start(2):
+        model.norms(layer + "attn_norm")
+        model.random(layer + "attn_qkv.weight", 3 * model.width, model.width)
+        model.random(layer + "attn_output.weight", model.width, model.width)
+        model.feed_forward(layer, gated=False)
+
+
+def deepseek2(model):
+    """Latent attention: the values are a part of the keys."""
+    rank, rotary = 64, 32
+    model.writer.add_leading_dense_block_count(2)
+    model.writer.add_q_lora_rank(0)
+    model.writer.add_kv_lora_rank(rank)
+    model.writer.add_key_length_mla(HEAD_DIM + rotary)
+    model.writer.add_value_length_mla(HEAD_DIM)
+    model.writer.add_rope_dimension_count(rotary)
+    model.writer.add_expert_feed_forward_length(HIDDEN)
+    model.writer.add_expert_shared_count(0)
+    for layer in model.start(2, kv_heads=1, key=rank + rotary, value=rank):
+        model.norms(layer + "attn_norm")
+        model.constant(layer + "attn_kv_a_norm.weight", rank)
+        queries = model.heads * (HEAD_DIM + rotary)
+        model.random(layer + "attn_q.weight", queries, model.width, gain=SHARPNESS)
+        model.random(layer + "attn_kv_a_mqa.weight", rank + rotary, model.width)
+        model.random(layer + "attn_k_b.weight", model.heads, rank, HEAD_DIM)
+        model.random(layer + "attn_v_b.weight", model.heads, HEAD_DIM, rank)
+        model.random(layer + "attn_output.weight", model.width, model.heads * HEAD_DIM)
+        model.feed_forward(layer)
+
+
+MODELS = {
+    "llama": ("llama", llama),
+    "wide": ("llama", wide),
+    "qwen3": ("qwen3", qwen3),
+    "gemma2": ("gemma2", gemma2),
+    "gpt-oss": ("gpt-oss", gpt_oss),
+    "lfm2": ("lfm2", lfm2),
+    "gemma4": ("gemma4", gemma4),
+    "mpt": ("mpt", mpt),
+    "deepseek2": ("deepseek2", deepseek2),
+}
+
+
+def write(name, path):
+    """Writes the model that `MODELS` calls `name`, and returns `path`."""
+    architecture, build = MODELS[name]
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(VOCABULARY)
+    writer.add_token_scores([0.0] * len(VOCABULARY))
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if t in SPECIAL else kinds.NORMAL for t in VOCABULARY])
+    build(Model(writer, np.random.default_rng(0)))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
