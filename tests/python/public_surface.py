@@ -89,6 +89,7 @@ SURFACES = {
     "c": c,
     "commands": commands,
     "python": lambda: python("tightkv", "tightkv.ops"),
+    "llama_cpp": lambda: python("tightkv.llama_cpp"),
     "transformers": lambda: python("tightkv.transformers"),
     "executorch": lambda: python("tightkv.executorch"),
 }

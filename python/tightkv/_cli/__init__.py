@@ -9,13 +9,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv._cli import ask, bench, evaluate, inspect, size
+from tightkv._cli import ask, bench, evaluate, inspect, run, size
 
 COMMANDS = {
     "ask": ask,
     "bench": bench,
     "eval": evaluate,
     "inspect": inspect,
+    "run": run,
     "size": size,
 }
 
@@ -56,9 +57,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         )
     if not argv or argv[0] not in COMMANDS:
         return parser.parse_args(argv)  # Prints help or an error.
+    command_parser, namespace = subparsers.choices[argv[0]], argparse.Namespace(command=argv[0])
+    if argv[0] == "run":  # Options after its program's name are that program's.
+        return command_parser.parse_args(argv[1:], namespace)
     # Only a command's own parser can take positional arguments on both sides of its options.
-    command_parser = subparsers.choices[argv[0]]
-    return command_parser.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    return command_parser.parse_intermixed_args(argv[1:], namespace)
 
 
 def _fail(command: str, message: str) -> int:

@@ -1,0 +1,110 @@
+"""Run a program on llama.cpp, such as llama-server, with tightkv as its KV cache."""
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from tightkv import _plugin
+from tightkv._cli._arguments import count
+from tightkv._core import FORMATS
+
+# The statuses that a shell gives.
+_NOT_EXECUTABLE = 126
+_NOT_FOUND = 127
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--format F] [--value-format F] [--recent N] -- COMMAND..."
+    parser.epilog = (
+        f"A setting that is not given comes from {', '.join(_plugin.VARIABLES.values())}."
+    )
+    add = parser.add_argument
+    add("--format", choices=FORMATS, help="(default: int8)")
+    add("--value-format", choices=FORMATS, help="(default: the keys' format)")
+    add("--recent", type=count, metavar="N", help="newest tokens kept exact (default: 128)")
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words or not words[0]:
+        raise ValueError("no command was given; try: tightkv run -- llama-server -m model.gguf")
+    settings = _plugin.variables_for(**_settings(arguments))
+    plugin = _plugin.library()
+    environment = {**os.environ, **settings, **_loading(plugin)}
+
+    from tightkv._cli._executable import obstacle
+
+    # It runs all the same, since it may be a launcher whose children can load the plugin.
+    if (program := shutil.which(words[0])) and (why := obstacle(Path(program), plugin)):
+        _note(f"{words[0]!r} cannot load the plugin, because {why}")
+    sys.exit(_become(words, environment))
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Each flag that was given, or else the user's variable."""
+    settings = {}
+    for name, variable in _plugin.VARIABLES.items():
+        if getattr(arguments, name) is not None:
+            settings[name] = getattr(arguments, name)
+        elif text := os.environ.get(variable):
+            settings[name] = _parse_variable(name, variable, text)
+    return settings
+
+
+def _parse_variable(name: str, variable: str, text: str) -> Any:
+    if name != "recent":
+        if text not in FORMATS:
+            raise ValueError(f"{variable} is {text!r}; use one of {', '.join(FORMATS)}")
+        return text
+    if not re.fullmatch("[0-9]+", text):
+        raise ValueError(f"{variable} is {text!r}; use a whole number, 0 or more")
+    return int(text)
+
+
+def _loading(plugin: Path) -> dict[str, str]:
+    """The variables that load the plugin, added to the user's own."""
+    variables = {"GGML_BACKEND_PATH": os.environ.get("GGML_BACKEND_PATH") or str(plugin)}
+    # The loader splits LD_PRELOAD at spaces and colons, and LD_LIBRARY_PATH at colons and
+    # semicolons. Neither has an escape.
+    preload = str(plugin)
+    if ":" in preload or (" " in preload and ";" in preload):
+        raise ValueError(
+            f"the dynamic loader would split the plugin's path, {preload!r}; "
+            "install tightkv in a folder whose path has no colon or semicolon"
+        )
+    if " " in preload:
+        preload = plugin.name
+        variables["LD_LIBRARY_PATH"] = _joined(str(plugin.parent), os.getenv("LD_LIBRARY_PATH"))
+    # The user's come first, as a sanitizer's runtime must.
+    return variables | {"LD_PRELOAD": _joined(os.getenv("LD_PRELOAD"), preload)}
+
+
+def _joined(*entries: str | None) -> str:
+    return ":".join(entry for entry in entries if entry)
+
+
+def _become(words: list[str], environment: dict[str, str]) -> int:
+    """Returns an exit status only if the command could not start."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], words, environment)
+    except (FileNotFoundError, NotADirectoryError):
+        if shutil.which(words[0]):
+            _note(f"the interpreter that {words[0]!r} names was not found; install it")
+        else:
+            _note(f"{words[0]!r} was not found; give its path, or add its folder to PATH")
+        return _NOT_FOUND
+    except OSError as error:
+        _note(f"cannot run {words[0]!r}: {error.strerror}; name a program that can be executed")
+        return _NOT_EXECUTABLE
+
+
+def _note(message: str) -> None:
+    print(f"tightkv run: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,37 @@
+"""Where the llama.cpp plugin is, and the variables that it reads."""
+
+import sys
+from pathlib import Path
+
+from tightkv._cache import Cache
+
+_LIBRARY = Path(__file__).resolve().with_name("libggml-tightkv.so")
+
+# For each keyword of `Cache` that the plugin takes. An empty variable counts as unset.
+VARIABLES = {
+    "format": "TIGHTKV_FORMAT",
+    "value_format": "TIGHTKV_VALUE_FORMAT",
+    "recent": "TIGHTKV_RECENT",
+}
+
+
+def library() -> Path:
+    if sys.platform != "linux":
+        raise OSError(f"the llama.cpp plugin is for Linux, and this is {sys.platform}")
+    if not _LIBRARY.is_file():
+        raise FileNotFoundError(
+            f"the llama.cpp plugin {str(_LIBRARY)!r} is missing; install tightkv again, "
+            "or run `make build` in a checkout"
+        )
+    return _LIBRARY
+
+
+def variables_for(
+    format: str = "int8", value_format: str | None = None, recent: int | None = None
+) -> dict[str, str]:
+    """A value for every variable. Raises what `Cache` would for the same settings."""
+    Cache(
+        1, 1, 64, format=format, value_format=value_format, recent=0 if recent is None else recent
+    )
+    values = format, value_format or "", "" if recent is None else str(int(recent))
+    return dict(zip(VARIABLES.values(), values, strict=True))

@@ -1,0 +1,42 @@
+"""Lets tightkv serve the KV cache of llama-cpp-python. For other programs, use `tightkv run`."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from tightkv import _plugin
+
+__all__ = ["enable", "library_path"]
+
+
+def enable(
+    format: str = "int8", *, value_format: str | None = None, recent: int | None = None
+) -> None:
+    """Serves every llama context made from now on, as by `llama_cpp.Llama(..., flash_attn=True)`.
+
+    The settings are those of `tightkv.Cache`. They replace the `TIGHTKV_*` variables of this
+    process. A later call changes them for later contexts; earlier ones keep theirs.
+    """
+    variables = _plugin.variables_for(format, value_format, recent)
+    plugin = library_path()
+    try:
+        import llama_cpp
+    except ModuleNotFoundError as error:
+        if error.name == "llama_cpp":
+            error.msg = "llama-cpp-python is not installed; run: pip install 'tightkv[llama-cpp]'"
+        raise
+
+    # The wheel holds several copies of libggml. A lookup through libllama finds the one it uses.
+    load = llama_cpp.llama_cpp._lib["ggml_backend_load"]
+    load.argtypes, load.restype = [ctypes.c_char_p], ctypes.c_void_p
+    if not load(os.fsencode(plugin)):
+        raise RuntimeError(
+            f"llama-cpp-python {llama_cpp.__version__} did not take the plugin, for the reason on "
+            "standard error; install a release that tightkv knows, such as 0.3.38"
+        )
+    os.environ.update(variables)
+
+
+def library_path() -> Path:
+    """`libggml-tightkv.so`, for `LD_PRELOAD` or `GGML_BACKEND_PATH`."""
+    return _plugin.library()
