@@ -1,0 +1,115 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from llama_cpp_plugin.twins import EXACT, SERVING, assert_only_serves, divergence
+from tiny_gguf import words
+
+# The most that the mean KL may be when every full page is encoded.
+BOUNDS = {"int8": 1e-4, "int4": 0.02, "int3": 0.06, "int2": 0.2}
+
+
+def batch(seed, count, seq=0):
+    return [(token, [seq]) for token in words(np.random.default_rng(seed), count)]
+
+
+def answers(context):
+    context.logits(batch(0, 400))
+    return np.concatenate([context.logits(batch(seed, n)) for seed, n in enumerate([1, 1, 60], 1)])
+
+
+@pytest.fixture
+def loss(context):
+    """The mean KL of a setting from stock's float16 cache."""
+    expected = answers(context(plugin=False))
+
+    def measure(*, plugin=True, **options):
+        measured = context(plugin=plugin, **options)
+        actual = answers(measured)
+        if plugin:
+            assert_only_serves(measured.lines)
+        return divergence(expected, actual).mean()
+
+    return measure
+
+
+def test_the_default_is_int8(context):
+    default, int8 = context(plugin=True), context(plugin=True, FORMAT="int8", RECENT=128)
+    assert np.array_equal(answers(default), answers(int8))
+    assert default.lines == ["tightkv: serving 2 layers (0-1) of llama.cpp's cache in int8"]
+
+
+def test_each_format_is_near_stock_and_fewer_bits_are_further(loss):
+    losses = {format: loss(FORMAT=format, RECENT=0) for format in BOUNDS}
+    assert all(losses[format] < bound for format, bound in BOUNDS.items()), losses
+    assert all(2 * finer < coarser for finer, coarser in pairwise(losses.values())), losses
+
+
+def test_int4_is_nearer_than_stocks_q4_0(loss):
+    assert loss(FORMAT="int4") < loss(plugin=False, type_k="q4_0", type_v="q4_0")
+
+
+def test_values_may_have_a_format_of_their_own(loss):
+    mixed = loss(FORMAT="int8", VALUE_FORMAT="int4")
+    assert 10 * loss(FORMAT="int8") < mixed < loss(FORMAT="int4")
+
+
+def test_recent_tokens_are_exact(loss):
+    losses = [loss(FORMAT="int2", RECENT=recent) for recent in (512, 256, 0)]
+    assert losses[0] < EXACT < losses[1] < losses[2]
+
+
+@pytest.mark.parametrize("target", [0, 1], ids=["same_slot", "moving"])
+def test_restores_within_a_process_encode_nothing_again(context, unified, target):
+    def logits_after(rounds):
+        ours = context(plugin=True, FORMAT="int4", n_seq_max=3, kv_unified=unified)
+        ours.logits(batch(0, 400))
+        seq, found = 0, []
+        for turn in range(8):
+            if turn < rounds:
+                state = ours.save(seq)
+                ours.remove(seq)
+                ours.logits(batch(20 + turn, 450, seq))  # Another conversation takes its cells.
+                ours.remove(seq)
+                seq ^= target
+                ours.restore(state, seq)
+            found.append(ours.logits(batch(1 + turn, 10, seq)))
+        assert [SERVING.fullmatch(line)[3] for line in ours.lines] == ["int4"]
+        return np.concatenate(found)
+
+    assert np.array_equal(logits_after(8), logits_after(0))
+
+
+def test_restores_of_a_whole_context_encode_nothing_again(context, unified):
+    def logits_after(rounds):
+        ours = context(plugin=True, FORMAT="int4", n_seq_max=2, kv_unified=unified)
+        ours.logits(batch(0, 400) + batch(1, 300, 1))
+        found = []
+        for turn in range(8):
+            if turn < rounds:
+                state = ours.save()
+                ours.clear(True)
+                ours.restore(state)
+            found += [ours.logits(batch(2 + turn, 10, seq)) for seq in (0, 1)]
+        assert_only_serves(ours.lines)
+        return np.concatenate(found)
+
+    assert np.array_equal(logits_after(8), logits_after(0))
+
+
+def test_a_copy_answers_as_its_original(context, unified):
+    ours = context(plugin=True, FORMAT="int4", n_seq_max=2, kv_unified=unified)
+    ours.logits(batch(0, 400))
+    ours.copy(0, 1)
+    assert np.array_equal(ours.logits(batch(1, 20, 1)), ours.logits(batch(1, 20, 0)))
+    assert_only_serves(ours.lines)
+
+
+def test_stock_reads_a_state_saved_from_int4(context):
+    stock, ours = context(plugin=False), context(plugin=True, FORMAT="int4")
+    ours.logits(batch(0, 400))
+    stock.restore(ours.save(0), 0)
+    found = divergence(stock.logits(batch(1, 20)), ours.logits(batch(1, 20)))
+    assert found.mean() < BOUNDS["int8"]
+    assert_only_serves(ours.lines)

@@ -1,0 +1,56 @@
+"""llama.cpp turns cached keys in place when their positions change."""
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_full_context_shifts_again_and_again(twins, name):
+    pair = twins(name, n_ctx=256)
+    for _ in range(4):
+        pair.feed(256 - pair.end())
+        pair.shift(0, 5, 130)
+        pair.probe()
+
+
+def test_a_shift_leaves_other_slots_alone(slots):
+    slots.interleave({0: 200, 1: 300, 2: 100})
+    slots.shift(1, 10, 150)
+    slots.probe(0)
+    slots.shift(2, 0, 1)
+    slots.probe(0, 1, 2)
+
+
+def test_chunks_are_reused_at_new_positions(slots):
+    """What --cache-reuse does: several chunks move, each by its own distance."""
+    slots.interleave({0: 400, 1: 60})
+    slots.remove(0, 30, 50)
+    slots.move(0, 50, 170, -20)
+    slots.remove(0, 170, 230)
+    slots.move(0, 230, 350, -80)
+    slots.remove(0, 350)
+    slots.probe(0, 1)
+
+
+def test_tokens_move_up(slots):
+    slots.feed(200)
+    slots.move(0, 80, -1, 500)
+    slots.probe(0)
+
+
+def test_a_copy_shifts(slots):
+    slots.feed(250)
+    slots.copy(0, 1)
+    slots.generate(2, 0, 1)
+    slots.shift(1, 4, 100)
+    slots.probe(0, 1)
+
+
+def test_a_shifted_sequence_is_cut_copied_and_saved(slots):
+    slots.feed(300)
+    slots.shift(0, 4, 100)
+    slots.feed(100)
+    slots.remove(0, 150)
+    slots.copy(0, 1)
+    slots.probe(0, 1)
+    slots.restore(slots.save(1), 2)
+    slots.probe(0, 1, 2)

@@ -1,0 +1,178 @@
+"""A program that calls llama.cpp's C API, as `llama_process.py` tells it to through a pipe."""
+
+import ctypes
+import os
+import pickle
+import resource
+import sys
+
+import llama_cpp as api
+import numpy as np
+
+from llama_process import memory
+
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+
+
+class Context:
+    def __init__(self, path, *, threads=1, flash="on", type_k="f16", type_v="f16", **options):
+        params = api.llama_context_default_params()
+        options = {
+            "n_ctx": 1024 * options.get("n_seq_max", 1),
+            "n_ubatch": 96,
+            "n_threads": threads,
+            "n_threads_batch": threads,
+            "flash_attn_type": FLASH_ATTENTION[flash],
+            "type_k": TYPES[type_k],
+            "type_v": TYPES[type_v],
+        } | options
+        for name, value in options.items():
+            assert hasattr(params, name), name
+            setattr(params, name, value)
+        self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        assert self.model, f"llama.cpp cannot load {path}"
+        self.context = api.llama_init_from_model(self.model, params)
+        assert self.context, f"llama.cpp cannot make a context with {options}"
+        self.memory = api.llama_get_memory(self.context)
+        self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
+
+    def close(self):
+        if self.context:
+            api.llama_free(self.context)
+            api.llama_model_free(self.model)
+            self.context = None
+
+    def decode(self, entries):
+        """Takes (token, sequences) pairs. Returns the status, and each token's logits or None."""
+        batch = api.llama_batch_init(len(entries), 0, max(len(seqs) for _, seqs in entries))
+        batch.n_tokens = len(entries)
+        ends = {seq: self.end(seq) for seq in {seq for _, seqs in entries for seq in seqs}}
+        for i, (token, seqs) in enumerate(entries):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, ends[seqs[0]], True
+            batch.n_seq_id[i] = len(seqs)
+            for j, seq in enumerate(seqs):
+                batch.seq_id[i][j] = seq
+                ends[seq] += 1
+        status = api.llama_decode(self.context, batch)
+        api.llama_batch_free(batch)
+        if status != 0:
+            return status, None
+        shape = len(entries), self.vocabulary
+        return 0, np.ctypeslib.as_array(api.llama_get_logits(self.context), shape).copy()
+
+    def decode_or_abort(self, entries, checks):
+        """Aborts once ggml has asked `checks` times. Returns the status and how often it asked."""
+        asked = 0
+
+        @api.ggml_abort_callback
+        def abort(_):
+            nonlocal asked
+            asked += 1
+            return asked > checks
+
+        api.llama_set_abort_callback(self.context, abort, None)
+        status, _ = self.decode(entries)
+        api.llama_set_abort_callback(self.context, api.ggml_abort_callback(), None)
+        return status, asked
+
+    def decode_within(self, entries, spare_bytes):
+        """Decodes while the address space may grow by `spare_bytes` at most."""
+        before = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (memory("self", "VmSize") + spare_bytes, before[1]))
+        try:
+            return self.decode(entries)
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, before)
+
+    def end(self, seq=0):
+        return api.llama_memory_seq_pos_max(self.memory, seq) + 1
+
+    def remove(self, seq, start=-1, stop=-1):
+        assert api.llama_memory_seq_rm(self.memory, seq, start, stop)
+
+    def copy(self, source, target, start=-1, stop=-1):
+        api.llama_memory_seq_cp(self.memory, source, target, start, stop)
+
+    def keep(self, seq):
+        api.llama_memory_seq_keep(self.memory, seq)
+
+    def move(self, seq, start, stop, distance):
+        api.llama_memory_seq_add(self.memory, seq, start, stop, distance)
+
+    def clear(self, data):
+        api.llama_memory_clear(self.memory, data)
+
+    def set_causal(self, causal):
+        api.llama_set_causal_attn(self.context, causal)
+
+    def set_threads(self, decoding, batches):
+        api.llama_set_n_threads(self.context, decoding, batches)
+
+    def save(self, seq=None):
+        """The state of one sequence, or of the whole context."""
+        if seq is None:
+            state = (ctypes.c_uint8 * api.llama_state_get_size(self.context))()
+            size = api.llama_state_get_data(self.context, state, len(state))
+        else:
+            state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self.context, seq))()
+            size = api.llama_state_seq_get_data(self.context, state, len(state), seq)
+        assert size > 0
+        return bytes(state)[:size]
+
+    def restore(self, state, seq=None):
+        state = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        if seq is None:
+            assert api.llama_state_set_data(self.context, state, len(state)) == len(state)
+        else:
+            assert api.llama_state_seq_set_data(self.context, state, len(state), seq) == len(state)
+
+    def save_file(self, path, seq=None):
+        tokens = (api.llama_token * 1)(), 1
+        if seq is None:
+            assert api.llama_state_save_file(self.context, bytes(path), *tokens)
+        else:
+            assert api.llama_state_seq_save_file(self.context, bytes(path), seq, *tokens)
+
+    def load_file(self, path, seq=None):
+        tokens = (api.llama_token * 1)(), 1, ctypes.pointer(ctypes.c_size_t())
+        if seq is None:
+            assert api.llama_state_load_file(self.context, bytes(path), *tokens)
+        else:
+            assert api.llama_state_seq_load_file(self.context, bytes(path), seq, *tokens)
+
+
+class Worker:
+    def __init__(self, kind):
+        if kind == "plugin":
+            import tightkv.llama_cpp
+
+            tightkv.llama_cpp.enable()
+        self.contexts = []
+        api.llama_backend_init()
+
+    def open(self, path, settings, options):
+        """The plugin reads `settings` from the environment whenever llama.cpp makes a cache."""
+        for name in "TIGHTKV_FORMAT", "TIGHTKV_VALUE_FORMAT", "TIGHTKV_RECENT":
+            os.environ.pop(name, None)
+        os.environ.update(settings)
+        self.contexts.append(Context(path, **options))
+        return len(self.contexts) - 1
+
+    def on_context(self, index, method, *arguments):
+        return getattr(self.contexts[index], method)(*arguments)
+
+
+def main():
+    # Whatever a library prints must stay out of the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    worker = Worker(sys.argv[1])
+    while sys.stdin.buffer.peek(1):
+        method, arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(getattr(worker, method)(*arguments), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()
