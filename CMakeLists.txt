@@ -28,31 +28,42 @@ function(tightkv_warnings target)
   endif()
 endfunction()
 
+include(cmake/header_libraries.cmake)
+
+# How the library's own code is compiled, wherever it is linked.
+function(tightkv_internal target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:tightkv_header_libraries>)
+  # Fused operations are written out, so results do not depend on the optimizer. Nothing reads errno,
+  # and without it square roots vectorize.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    # That pass hoists every load of an unrolled product, and so spills its accumulators.
+    target_compile_options(${target} PRIVATE -fno-schedule-insns)
+  endif()
+  tightkv_warnings(${target})
+endfunction()
+
+# The core, but for the one file that may use OpenMP, which the llama.cpp plugin must not bring along.
+set(executor_source ${PROJECT_SOURCE_DIR}/src/common/executor.cpp)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/system/(posix|portable)\\.cpp$")
-add_library(tightkv ${sources} src/system/$<IF:$<BOOL:${TIGHTKV_POSIX}>,posix,portable>.cpp)
-add_library(tightkv::tightkv ALIAS tightkv)
-target_compile_features(tightkv PUBLIC cxx_std_20)
-target_include_directories(tightkv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-# Fused operations are written out, so results do not depend on the optimizer. Nothing reads errno,
-# and without it square roots vectorize.
-target_compile_options(tightkv PRIVATE -ffp-contract=off -fno-math-errno)
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # That pass hoists every load of an unrolled product, and so spills its accumulators.
-  target_compile_options(tightkv PRIVATE -fno-schedule-insns)
-endif()
-tightkv_warnings(tightkv)
+list(FILTER sources EXCLUDE REGEX "/src/(common/executor|system/posix|system/portable)\\.cpp$")
+add_library(tightkv_core OBJECT ${sources} src/system/$<IF:$<BOOL:${TIGHTKV_POSIX}>,posix,portable>.cpp)
+tightkv_internal(tightkv_core)
 
 # With CMAKE_UNITY_BUILD, each folder but the kernels' is compiled as one file, which is faster.
-set_target_properties(tightkv PROPERTIES UNITY_BUILD_MODE GROUP)
+set_target_properties(tightkv_core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
   if(source MATCHES ".*/src/([a-z_]+)/" AND NOT CMAKE_MATCH_1 STREQUAL "kernels")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
   endif()
 endforeach()
 
-include(cmake/header_libraries.cmake)
-target_link_libraries(tightkv PRIVATE $<BUILD_INTERFACE:tightkv_header_libraries>)
+add_library(tightkv ${executor_source} $<TARGET_OBJECTS:tightkv_core>)
+add_library(tightkv::tightkv ALIAS tightkv)
+target_compile_features(tightkv PUBLIC cxx_std_20)
+target_include_directories(tightkv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+tightkv_internal(tightkv)
 
 find_package(Threads REQUIRED)
 target_link_libraries(tightkv PRIVATE Threads::Threads)
@@ -64,6 +75,8 @@ if(TIGHTKV_OPENMP)
 endif()
 
 include(cmake/package.cmake)
+
+add_subdirectory(integrations/llama_cpp)
 
 if(TIGHTKV_PYTHON)
   add_subdirectory(python/bindings)

@@ -10,3 +10,6 @@ target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE tightkv)
 tightkv_warnings(_core)
 install(TARGETS _core LIBRARY DESTINATION tightkv COMPONENT python)
+
+# All that `cmake --install --component python` needs.
+add_custom_target(python_package DEPENDS _core $<TARGET_NAME_IF_EXISTS:ggml-tightkv>)
