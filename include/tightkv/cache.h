@@ -27,6 +27,8 @@ struct AttendOptions {
   std::optional<float> softcap{};        ///< A scaled logit z becomes softcap * tanh(z / softcap).
   std::span<const float> sink_logits{};  ///< [query heads]: logits that have no value.
   std::span<float> lse{};                ///< [tokens][query heads]: receives the log-sum-exp.
+  bool causal = true;                    ///< If false, the call's own tokens all see each other.
+  std::optional<int> threads{};          ///< For this call; by default the cache's count.
 };
 
 /// What one head holds, oldest first.
@@ -68,6 +70,11 @@ class TIGHTKV_API Sequence {
 
   /// The tokens that the newest one can see.
   [[nodiscard]] Tokens read(int layer, int head) const;
+
+  /// Writes the keys, the values or both of the positions from `start` on, which every head must
+  /// hold. Their shape is [tokens, kv_heads, dim].
+  void read_range(int layer, std::int64_t start, const std::optional<MutableTensor>& k,
+                  const std::optional<MutableTensor>& v) const;
 
   /// An independent sequence that shares this one's pages.
   [[nodiscard]] Sequence fork() const;

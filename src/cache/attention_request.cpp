@@ -31,6 +31,9 @@ void check_options(const AttendOptions& options, std::int64_t tokens, std::int64
   for (const float logit : options.sink_logits) {
     if (!is_moderate(logit)) refuse("sink_logits holds ", logit, "; pass finite numbers");
   }
+  if (options.threads && (*options.threads < 1 || *options.threads > kMaxThreads)) {
+    refuse("threads is ", *options.threads, "; use a value from 1 to ", kMaxThreads);
+  }
   if (!options.lse.empty() && std::ssize(options.lse) != tokens * heads) {
     refuse("lse has room for ", options.lse.size(), " values, but q has ", tokens, " tokens of ",
            heads, " heads; pass room for ", tokens * heads);
@@ -43,7 +46,7 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, bool may_lack_room,
                                    const LayerConfig& config, const Tensor& q,
                                    const MutableTensor& out, const AttendOptions& options,
                                    Scratch& scratch)
-    : kernels_(kernels), out_(out), lse_(options.lse) {
+    : kernels_(kernels), threads_(options.threads), out_(out), lse_(options.lse) {
   const LaneFormat& format = config.format;
   const std::int64_t tokens = q.shape[0];
   const std::int64_t heads = q.shape[1];
@@ -58,7 +61,7 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, bool may_lack_room,
 
   queries_ = {q, static_cast<int>(heads / config.heads),
               options.scale.value_or(1 / std::sqrt(static_cast<float>(format.keys.dim))),
-              options.softcap.value_or(0)};
+              options.softcap.value_or(0), options.causal};
   output_ = {out, lse_.empty() ? nullptr : lse_.data(), options.sink_logits, format.dtype};
   if (may_lack_room || may_overlap(q, as_input(out))) {
     auto* copy = scratch.take<std::byte>(tokens * heads * format.values.dim * size_of(out.dtype));

@@ -8,7 +8,7 @@
 
 namespace tightkv::detail {
 
-/// The queries, options and output of a call, checked.
+/// The queries, options and output of a call, checked. While it lasts, so does its thread count.
 ///
 /// Results go to a copy first if the call may yet be refused for want of room, or if writing them
 /// could change queries still to be read.
@@ -31,6 +31,7 @@ class AttentionRequest {
 
  private:
   const Kernels& kernels_;
+  ThreadsForCall threads_;
   Queries queries_;
   MutableTensor out_;
   std::span<float> lse_;

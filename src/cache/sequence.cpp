@@ -5,6 +5,7 @@
 #include "eviction/evict.h"
 #include "lanes/cut.h"
 #include "lanes/read.h"
+#include "lanes/tensor_checks.h"
 #include "tightkv/cache.h"
 
 namespace tightkv {
@@ -62,6 +63,26 @@ std::int64_t Sequence::length(int layer) const {
 Tokens Sequence::read(int layer, int head) const {
   const LockedSequence self(*this);
   return read_visible(self->layer(layer), self->lane(layer, head));
+}
+
+void Sequence::read_range(int layer, std::int64_t start, const std::optional<MutableTensor>& k,
+                          const std::optional<MutableTensor>& v) const {
+  const LockedSequence self(*this);
+  const detail::LayerRef ref = self->layer(layer);
+  if (!k && !v) refuse("k and v are both left out; pass an array for either, or for both");
+  const std::int64_t tokens = (k ? k : v)->shape[0];
+  const detail::LayerConfig& config = ref.config;
+  if (k) {
+    detail::check_output("k", *k, {tokens, config.heads, config.format.keys.dim},
+                         "[tokens, kv_heads, head_dim]");
+  }
+  if (v) {
+    detail::check_output("v", *v, {tokens, config.heads, config.format.values.dim},
+                         "[tokens, kv_heads, value_dim]");
+  }
+  check_held(ref, start, tokens);
+  if (k) read_side(ref, detail::Side::kKeys, start, *k);
+  if (v) read_side(ref, detail::Side::kValues, start, *v);
 }
 
 Sequence Sequence::fork() const {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "common/thread_pool.h"
 #include "system/process.h"
@@ -43,17 +44,25 @@ struct Job {
   }
 };
 
+thread_local std::optional<int> threads_for_call;
+
 }  // namespace
 
+ThreadsForCall::ThreadsForCall(std::optional<int> threads)
+    : outer_(std::exchange(threads_for_call, threads)) {}
+
+ThreadsForCall::~ThreadsForCall() { threads_for_call = outer_; }
+
 int Executor::threads() const {
+  const std::optional<int> asked = threads_for_call ? threads_for_call : threads_;
   if (parallel_for_.run == nullptr) {
     if (system::forked()) return 1;
 #ifdef _OPENMP
-    return threads_.value_or(omp_get_max_threads());
+    return asked.value_or(omp_get_max_threads());
 #endif
   }
   static const int cores = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-  return threads_.value_or(cores);
+  return asked.value_or(cores);
 }
 
 void Executor::dispatch(std::size_t count, Call call, const void* closure) const {

@@ -8,6 +8,18 @@
 
 namespace tightkv::detail {
 
+/// Overrides the thread count of every Executor, on this thread and for as long as it lives.
+class ThreadsForCall {
+ public:
+  explicit ThreadsForCall(std::optional<int> threads);
+  ~ThreadsForCall();
+  ThreadsForCall(const ThreadsForCall&) = delete;
+  ThreadsForCall& operator=(const ThreadsForCall&) = delete;
+
+ private:
+  std::optional<int> outer_;
+};
+
 /// Runs tasks on the embedder's threads, or else OpenMP's, or else the library's own.
 class Executor {
  public:

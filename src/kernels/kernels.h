@@ -26,8 +26,8 @@ inline const SideView& side_of(const PageView& page, Side side) {
 struct QueryRows {
   const float* data = nullptr;  // [count][key width], scaled to give logits in units of log 2.
   int count = 0;
-  const std::int32_t* newest = nullptr;  // [count], ascending: the last position each one sees.
-  std::int64_t window = 0;               // 0 for none.
+  const std::int32_t* oldest = nullptr;  // [count], ascending: the first position each one sees.
+  const std::int32_t* newest = nullptr;  // [count], ascending: the last.
   float softcap = 0;                     // In the logits' units; 0 for none.
 };
 

@@ -20,8 +20,12 @@ struct RowBlock {
     return (first_row + row) / part->queries.group;
   }
 
-  [[nodiscard]] std::int64_t position(int row) const {
-    return part->layer->length - part->queries.tokens() + token(row);
+  [[nodiscard]] std::int64_t newest(int row) const {
+    return part->queries.newest_seen(part->layer->length, token(row));
+  }
+
+  [[nodiscard]] std::int64_t oldest(const LayerConfig& config, int row) const {
+    return part->queries.oldest_seen(config, part->layer->length, token(row));
   }
 };
 
@@ -81,9 +85,9 @@ class AttentionCall {
 
   Job locate_pages(RowBlock& block) const {
     if (config_.window != 0) {
-      block.first_page = page_reaching(block.lane(), config_.oldest_seen(block.position(0)));
+      block.first_page = page_reaching(block.lane(), block.oldest(config_, 0));
     }
-    const std::size_t end = pages_before(block.lane(), block.position(block.rows - 1) + 1);
+    const std::size_t end = pages_before(block.lane(), block.newest(block.rows - 1) + 1);
     // Reading a page costs about what four rows do, and floats cost three times what codes do.
     const LaneFormat& format = config_.format;
     return {std::max(end, block.first_page) - block.first_page,
@@ -104,14 +108,13 @@ class AttentionCall {
     const std::span<const Page> pages = block.lane().pages;
     LoadedQueries queries({runtime_, config_, *block.part->layer}, block.part->queries, block.head,
                           block.first_row, block.rows, scratch);
-    queries.rows.window = config_.window;
     runtime_.kernels.attend(
         config_.format,
         pages.subspan(block.first_page + segment.begin, segment.end - segment.begin), queries.rows,
         state);
     if (config_.window == 0 || config_.sinks == 0 || segment.begin != 0) return;
-    queries.rows.window = 0;
     if (config_.shift_sinks) turn_towards_sinks(queries, scratch);
+    std::fill_n(queries.oldest, block.rows, 0);
     runtime_.kernels.attend(config_.format, pages.first(pages_before(block.lane(), config_.sinks)),
                             queries.rows, state);
   }
@@ -120,8 +123,8 @@ class AttentionCall {
   void turn_towards_sinks(const LoadedQueries& queries, Scratch& scratch) const {
     Turn turn{};
     for (int row = 0; row < queries.rows.count; ++row) {
-      if (row == 0 || queries.newest[row] != queries.newest[row - 1]) {
-        const std::int64_t gap = config_.oldest_seen(queries.newest[row]) - config_.sinks;
+      if (row == 0 || queries.oldest[row] != queries.oldest[row - 1]) {
+        const std::int64_t gap = queries.oldest[row] - config_.sinks;
         turn = Turn::by(*config_.rope, -static_cast<double>(gap), scratch);
       }
       turn.apply(queries.row(row));
@@ -134,19 +137,21 @@ class AttentionCall {
       const std::int64_t token = block.part->first_token + block.token(row);
       const std::int64_t head = std::int64_t{block.head} * group + (block.first_row + row) % group;
       // A row that sees a token has no weight only if every logit overflowed to -infinity.
-      if (state.sum[row] == 0 && sees_a_token(block.lane(), block.position(row))) {
+      if (state.sum[row] == 0 && sees_a_token(block, row)) {
         refuse_overflow(token, head);
       }
       output_.write(runtime_.kernels, state, row, token, head);
     }
   }
 
-  [[nodiscard]] bool sees_a_token(const Lane& lane, std::int64_t position) const {
+  [[nodiscard]] bool sees_a_token(const RowBlock& block, int row) const {
+    const Lane& lane = block.lane();
+    const std::int64_t position = block.newest(row);
     const std::size_t pages = pages_before(lane, position + 1);
     if (pages == 0) return false;
     const PageView last(config_.format, lane.pages[pages - 1]);
     return lane.pages.front().first < config_.sinks ||
-           last.position(last.count_before(position + 1) - 1) >= config_.oldest_seen(position);
+           last.position(last.count_before(position + 1) - 1) >= block.oldest(config_, row);
   }
 
   Runtime& runtime_;

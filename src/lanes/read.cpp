@@ -1,6 +1,26 @@
 #include "lanes/read.h"
 
+#include <bit>
+
+#include "common/errors.h"
+
 namespace tightkv::detail {
+namespace {
+
+constexpr std::int64_t kValuesWorthReadingOnThreads = 1 << 16;
+
+/// Calls `visit(page, begin, end)` for the slots that hold the positions [start, stop).
+template <class Visit>
+void for_each_slot_range(const LaneFormat& format, const Lane& lane, std::int64_t start,
+                         std::int64_t stop, const Visit& visit) {
+  const std::size_t end = pages_before(lane, stop);
+  for (std::size_t i = page_reaching(lane, start); i < end; ++i) {
+    const PageView page(format, lane.pages[i]);
+    visit(page, page.count_before(start), page.count_before(stop));
+  }
+}
+
+}  // namespace
 
 std::vector<std::int32_t> positions_of(const LayerConfig& config, const Lane& lane) {
   std::vector<std::int32_t> positions;
@@ -29,6 +49,49 @@ Tokens read_visible(const LayerRef& ref, const Lane& lane) {
     });
   }
   return tokens;
+}
+
+void check_held(const LayerRef& ref, std::int64_t start, std::int64_t tokens) {
+  if (start < 0 || tokens > ref.layer.length - start) {
+    refuse("cannot read ", tokens, " tokens from position ", start, ", as the layer has seen ",
+           ref.layer.length, "; pass a range within those");
+  }
+  for (int head = 0; head < ref.config.heads; ++head) {
+    std::int64_t held = 0;
+    for_each_slot_range(ref.config.format, ref.layer.lanes[head], start, start + tokens,
+                        [&](const PageView& /*page*/, int begin, int end) { held += end - begin; });
+    if (held != tokens) {
+      refuse("head ", head, " holds only ", held, " of the ", tokens, " positions from ", start,
+             " on; use read, which returns what a head holds");
+    }
+  }
+}
+
+void read_side(const LayerRef& ref, Side side, std::int64_t start, const MutableTensor& out) {
+  const Kernels& kernels = ref.runtime.kernels;
+  const LaneFormat& format = ref.config.format;
+  const SideFormat& shape = side == Side::kKeys ? format.keys : format.values;
+  const auto limit = std::bit_cast<float>(overflow_of(out.dtype) - 1);
+  const bool worth_threads =
+      out.shape[0] * out.shape[1] * out.shape[2] >= kValuesWorthReadingOnThreads;
+  ref.runtime.executor.run_if(worth_threads, ref.config.heads, [&](std::size_t head) {
+    Scratch scratch;
+    auto* rows = scratch.take<float>(std::size_t{kPageTokens} * shape.width);
+    const auto copy_out = [&](const PageView& page, int begin, int end) {
+      kernels.decode(page, side, rows);
+      for (int slot = begin; slot < end; ++slot) {
+        const std::span<float> row(rows + std::ptrdiff_t{slot} * shape.width, shape.dim);
+        std::byte* to = row_of(out, page.position(slot) - start, static_cast<std::int64_t>(head));
+        const auto store = [&] {
+          return kernels.store_row(row.data(), shape.dim, to, out.dtype, out.strides[2]);
+        };
+        if (store() < overflow_of(out.dtype)) continue;
+        for (float& value : row) value = std::clamp(value, -limit, limit);
+        store();
+      }
+    };
+    for_each_slot_range(format, ref.layer.lanes[head], start, start + out.shape[0], copy_out);
+  });
 }
 
 }  // namespace tightkv::detail

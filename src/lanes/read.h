@@ -42,4 +42,10 @@ void for_each_token(const LayerRef& ref, const Lane& lane, Side side, const Visi
 /// The tokens that the newest one can see.
 Tokens read_visible(const LayerRef& ref, const Lane& lane);
 
+/// Refuses unless every lane holds the `tokens` positions from `start` on.
+void check_held(const LayerRef& ref, std::int64_t start, std::int64_t tokens);
+
+/// Writes one side of those positions to `out`, clamped to its type's range.
+void read_side(const LayerRef& ref, Side side, std::int64_t start, const MutableTensor& out);
+
 }  // namespace tightkv::detail

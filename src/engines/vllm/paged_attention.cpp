@@ -96,7 +96,9 @@ class PagedAttention {
     LoadedQueries loaded({runtime_, batch_.config, layer}, queries, head, block.first_row,
                          block.rows, scratch);
     if (!batch_.causal) std::fill_n(loaded.newest, block.rows, sequence.length - 1);
-    loaded.rows.window = batch_.config.window;
+    for (int row = 0; row < block.rows; ++row) {
+      loaded.oldest[row] = static_cast<std::int32_t>(batch_.config.oldest_seen(loaded.newest[row]));
+    }
     return loaded.rows;
   }
 

@@ -83,7 +83,7 @@ class LogitReader {
   }
 
   [[nodiscard]] bool any_sees(const Page& page, int row, int rows) const {
-    return page.first <= queries_.newest[row + rows - 1] && page.last >= oldest(row);
+    return page.first <= queries_.newest[row + rows - 1] && page.last >= queries_.oldest[row];
   }
 
   /// The first step towards the logits of a block of rows. `products`: [rows][64].
@@ -100,7 +100,7 @@ class LogitReader {
           rows, page.keys.bits);
     }
     irregular_ = queries_.softcap != 0 || page.count < kPageTokens ||
-                 page.last > queries_.newest[row] || page.first < oldest(row + rows - 1);
+                 page.last > queries_.newest[row] || page.first < queries_.oldest[row + rows - 1];
   }
 
   /// The second step, for some of the block's rows. Overwrites their `products`. Logits are
@@ -117,10 +117,6 @@ class LogitReader {
   }
 
  private:
-  [[nodiscard]] std::int64_t oldest(int row) const {
-    return queries_.window == 0 ? 0 : queries_.newest[row] - queries_.window + 1;
-  }
-
   [[gnu::noinline]] void round_queries() {
     std::copy_n(queries_.data, Index{queries_.count} * width_, rotated_);
     for (Index row = 0; row < queries_.count; ++row) {
@@ -167,7 +163,7 @@ class LogitReader {
       for (int i = 0; i < rows * kPageVectors; ++i) logits[i] = tanh(logits[i] * (1 / cap)) * cap;
     }
     for (int r = 0; r < rows; ++r) {
-      const auto begin = static_cast<float>(page.count_before(oldest(row + r)));
+      const auto begin = static_cast<float>(page.count_before(queries_.oldest[row + r]));
       const auto end =
           static_cast<float>(page.count_before(std::int64_t{queries_.newest[row + r]} + 1));
       for (int v = 0; v < kPageVectors; ++v) {
