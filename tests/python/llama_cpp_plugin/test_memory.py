@@ -72,7 +72,7 @@ def test_freed_slots_give_their_memory_back(gauge):
     assert gauge.share() < full - 0.15
 
 
-def test_no_operation_leaves_float16_rows_behind(gauge):
+def test_no_operation_leaves_float16_rows_behind(gauge, tmp_path):
     gauge.refill(LENGTH)
     full, context = gauge.share(), gauge.context
 
@@ -91,8 +91,9 @@ def test_no_operation_leaves_float16_rows_behind(gauge):
     context.remove(2)
     context.copy(3, 2)
     assert_small()
-    for seq in SLOTS:
-        context.restore(context.save(seq), seq)
+    for seq in SLOTS:  # Through a file, since a state in memory would count too.
+        context.save_file(tmp_path / "state", seq)
+        context.load_file(tmp_path / "state", seq)
     assert_small()
 
 
