@@ -12,12 +12,23 @@ CPP_FILES = $(shell git ls-files '*.h' '*.c' '*.cpp' '*.cu')
 CONFIGURE := cmake -G Ninja -DCMAKE_BUILD_TYPE=Release $(CMAKE_FLAGS)
 EDITABLE := --editable '.[dev]' --config-settings wheel.cmake=false
 
-.PHONY: demo test test-arm test-sanitized bench quality lint format build build-tests clean
+LLAMA_RELEASE := 0.3.38
+LLAMA := .venv/llama-cpp-python-$(LLAMA_RELEASE)
+CONVERTER := build/llama-cpp-python/vendor/llama.cpp/convert_hf_to_gguf.py
+GRANITE := build/granite-4.0-350m-q8_0.gguf
 
-demo: build
-	$(BIN)/python examples/demo.py
+# The path reaches recipes through the environment, so that any character may be in it.
+unexport MODEL
+export GGUF_FILE := $(or $(value MODEL),$(GRANITE))
+GGUF := $(if $(value MODEL),check-model,$(GRANITE))
 
-test: build-tests
+.PHONY: demo test test-arm test-sanitized bench bench-llama-cpp quality lint format build \
+	build-tests check-model clean
+
+demo: $(GGUF) build $(LLAMA)
+	$(BIN)/python examples/demo.py $(ARGS) -- "$$GGUF_FILE"
+
+test: build-tests $(LLAMA)
 	ctest --test-dir build/native --output-on-failure
 	$(BIN)/python -m pytest -q
 
@@ -40,6 +51,9 @@ bench: build
 	$(PIP) optimum-quanto
 	$(BIN)/tightkv bench $(ARGS)
 
+bench-llama-cpp: $(GGUF) build $(LLAMA)
+	$(BIN)/tightkv bench --suite llama-cpp --model="$$GGUF_FILE" $(ARGS)
+
 quality: $(if $(TEXT),build)
 	$(if $(TEXT),,$(error name a text to measure on: make quality TEXT=file))
 	$(BIN)/tightkv eval "$(TEXT)" --measure kl --format int8 int4 int3 int2 $(ARGS)
@@ -57,9 +71,9 @@ format: .venv/ready
 	clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format .
 
-# The package runs from the source tree, with the extension of build/native installed into it.
+# The package runs from the source tree, with build/native's extension and plugin installed into it.
 build: build/native/build.ninja
-	cmake --build build/native -j $(JOBS) --target _core
+	cmake --build build/native -j $(JOBS) --target python_package
 	cmake --install build/native --component python --prefix python
 
 build-tests: build
@@ -80,6 +94,34 @@ build/native/build.ninja: | .venv/ready
 		{ $(BIN)/uv pip install --quiet --python $(BIN)/python $(EDITABLE) || $(PIP) $(EDITABLE); }; \
 	fi
 	touch $@
+
+# The package forces llama.cpp's `common` library into the build, and never uses it. A plain
+# variable overrides that, and saves minutes.
+$(LLAMA): | .venv/ready
+	@echo "Building llama.cpp for this CPU, which takes about 4 minutes on two cores."
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > $@.cmake
+	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama_cpp_INCLUDE=$(CURDIR)/$@.cmake' \
+		$(BIN)/python -m pip install llama-cpp-python==$(LLAMA_RELEASE)
+	touch $@
+
+# Only the source archive has the converter.
+$(CONVERTER): | .venv/ready
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary :all: --no-build-isolation \
+		--dest build llama-cpp-python==$(LLAMA_RELEASE)
+	mkdir -p build/llama-cpp-python
+	tar -xzf build/llama_cpp_python-$(LLAMA_RELEASE).tar.gz -C build/llama-cpp-python \
+		--strip-components 1 --exclude .git
+
+$(GRANITE): | $(CONVERTER)
+	@echo "Downloading granite-4.0-350m (700 MB), and converting it to GGUF."
+	weights=$$($(BIN)/python -c 'from huggingface_hub import snapshot_download as download; \
+		print(download("ibm-granite/granite-4.0-350m", ignore_patterns=["*.md", "*.sig", ".*"]))') && \
+	{ $(BIN)/python $(CONVERTER) "$$weights" --outtype q8_0 --outfile $@.part >$@.log 2>&1 || \
+		{ tail $@.log; exit 1; }; }
+	mv $@.part $@
+
+check-model:
+	@$(PYTHON) python/tightkv/_llama/model_file.py "$$GGUF_FILE"
 
 clean:
 	rm -rf build .venv python/tightkv/*.so

@@ -2,7 +2,9 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
+from tightkv import _convert
 from tightkv._cache import Cache
 
 _LIBRARY = Path(__file__).resolve().with_name("libggml-tightkv.so")
@@ -30,8 +32,10 @@ def variables_for(
     format: str = "int8", value_format: str | None = None, recent: int | None = None
 ) -> dict[str, str]:
     """A value for every variable. Raises what `Cache` would for the same settings."""
-    Cache(
-        1, 1, 64, format=format, value_format=value_format, recent=0 if recent is None else recent
-    )
-    values = format, value_format or "", "" if recent is None else str(int(recent))
-    return dict(zip(VARIABLES.values(), values, strict=True))
+    settings: dict[str, Any] = {"format": _convert.text("format", format)}
+    if value_format is not None:
+        settings["value_format"] = _convert.text("value_format", value_format)
+    if recent is not None:
+        settings["recent"] = _convert.whole("recent", recent, 64)
+    Cache(1, 1, 64, **settings)
+    return {variable: str(settings.get(name, "")) for name, variable in VARIABLES.items()}

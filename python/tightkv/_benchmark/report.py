@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import platform
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,17 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 from rich.table import Column, Table
 
-import tightkv
+from tightkv._benchmark.machine import describe_machine
 from tightkv._benchmark.timing import Result
 
 _PLOTTED = {"context": "Tokens in the cache", "batch": "Sequences of 2,048 tokens"}
 
 
 def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cpu = named[1] if named else platform.machine()
-    return f"{cpu}, {tightkv.isa()}, {torch.get_num_threads()} threads"
+    return describe_machine(torch.get_num_threads())
 
 
 def table(case: Sequence[Result]) -> Table:
