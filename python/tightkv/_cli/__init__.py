@@ -22,6 +22,7 @@ COMMANDS = {
 
 # The extra that installs each optional package.
 _EXTRAS = dict.fromkeys(["matplotlib", "rich", "torch", "transformers"], "transformers")
+_EXTRAS |= dict.fromkeys(["llama_cpp", "psutil"], "llama-cpp")
 
 _INTERRUPTED = 130
 

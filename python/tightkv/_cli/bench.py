@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from tightkv._cli import _bench_llama
 from tightkv._cli._arguments import add_model_arguments, positive
 
 _LAYER_SUITES = (
@@ -21,14 +22,20 @@ SUITES = _LAYER_SUITES + _MODEL_SUITES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES, help="(default: all)")
+    parser.add_argument(
+        "--suite",
+        nargs="+",
+        choices=SUITES + _bench_llama.SUITES,
+        default=SUITES,
+        help="(default: all but llama.cpp's)",
+    )
     parser.add_argument(
         "--rounds",
         type=positive,
         default=15,
         help="turns for each contestant; slow cases take a third (default: %(default)s)",
     )
-    parser.add_argument("--threads", type=positive, help="(default: torch's count)")
+    parser.add_argument("--threads", type=positive, help="(default: one for each core)")
     parser.add_argument(
         "--output",
         type=Path,
@@ -37,9 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for JSON and plots (default: %(default)s)",
     )
     add_model_arguments(parser)
+    _bench_llama.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    _bench_llama.check(arguments)
+    if arguments.suite[0] in _bench_llama.SUITES:
+        _bench_llama.run(arguments)
+    else:
+        _run_in_torch(arguments)
+
+
+def _run_in_torch(arguments: argparse.Namespace) -> None:
     import torch
     from rich.console import Console
 

@@ -1,0 +1,1 @@
+"""The suites that run inside llama.cpp: its own caches beside tightkv's."""

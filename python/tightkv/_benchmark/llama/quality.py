@@ -1,0 +1,70 @@
+"""How far each cache moves a model's predictions from those of llama.cpp's float16 cache."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightkv._benchmark.llama.rows import Measure, Row
+from tightkv._llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
+from tightkv._llama.process import started
+from tightkv._llama.session import Session
+
+_BATCH = 64
+_RESTORES = 8
+_FEWEST_TOKENS = 2 * (_RESTORES + 1) * _BATCH
+_RESTORED = replace(tight("int4"), name=f"tightkv int4, restored {_RESTORES} times")
+# Float16 without flash attention differs only in rounding, so it shows the floor.
+_KINDS = (F16, F16_UNFUSED, Q8_0, Q4_0, tight("exact"), tight("int8"), tight("int4"), _RESTORED)
+
+
+def divergences(
+    model: Path, threads: int, text: str, length: int, note: Callable[[str], None]
+) -> list[Row]:
+    """Over the second half of the text's first `length` tokens, as llama-perplexity scores."""
+    with started(model, _KINDS, threads) as processes:
+        reference, *others = processes
+        tokens = reference.call(Session.encode, text)
+        tokens = tokens[: min(length, reference.call(Session.trained_length))]
+        if len(tokens) < _FEWEST_TOKENS:
+            raise ValueError(
+                f"only {len(tokens):,} tokens can be read, and {_FEWEST_TOKENS:,} are "
+                "needed; give a longer --text, more --tokens, or a model with a longer context"
+            )
+        batches = [tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH)]
+        half = len(batches) // 2
+        for process in processes:
+            process.call(Session.open, len(tokens))
+            process.call(Session.read, batches[0])
+            process.check_cache()
+        for process in processes:
+            for index in range(1, half):
+                process.call(Session.read, batches[index])
+                # A batch follows each restore, so that the restored state is taken in each time.
+                if process.kind == _RESTORED and index >= half - _RESTORES:
+                    process.call(Session.save_and_restore)
+
+        totals = dict.fromkeys(others, 0.0)
+        for batch in batches[half:]:
+            expected = _log_softmax(reference.call(Session.logits, batch))
+            probabilities = np.exp(expected)
+            for process in others:
+                found = _log_softmax(process.call(Session.logits, batch))
+                totals[process] += float((probabilities * (expected - found)).sum())
+        for process in others:
+            for line in process.check_cache():
+                note(line)
+    scored = len(tokens) - half * _BATCH
+    return [
+        Row(Measure.KL, len(tokens), p.kind.name, total / scored) for p, total in totals.items()
+    ]
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    # A model may rule a token out with -inf, which would make its term NaN.
+    result = np.maximum(logits, -1e9, dtype=np.float64)
+    result -= result.max(axis=-1, keepdims=True)
+    result -= np.log(np.exp(result).sum(axis=-1, keepdims=True))
+    return result

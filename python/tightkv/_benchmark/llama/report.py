@@ -1,0 +1,74 @@
+"""Tables, JSON and the plot of the llama.cpp suites."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+from rich.table import Column, Table
+
+from tightkv._benchmark.llama.rows import Measure, Row
+from tightkv._llama.caches import F16, Q4_0
+
+# What a cost is compared with. A speed is compared with the fastest stock cache's.
+_BASELINES = {Measure.MEMORY: F16.name, Measure.SAVING: F16.name, Measure.KL: Q4_0.name}
+
+
+def table(case: Sequence[Row]) -> Table:
+    measure = case[0].measure
+    if measure in _BASELINES:
+        baseline = next(row for row in case if row.contestant == _BASELINES[measure])
+    else:
+        stock = (row for row in case if not row.contestant.startswith("tightkv"))
+        baseline = max(stock, key=lambda row: row.value)
+    quartiles = "Quartiles" if case[0].quartiles else ""
+    headings = measure.value, quartiles, f"Against {baseline.contestant}"
+    columns = (Column(heading, justify="right") for heading in headings)
+    result = Table(f"{case[0].tokens:,} tokens", *columns, box=None)
+    for row in case:
+        result.add_row(
+            row.contestant,
+            _number(row.value),
+            "-".join(map(_number, row.quartiles or ())),
+            f"{row.value / baseline.value:.2f}x" if baseline.value > 0 else "",
+        )
+    return result
+
+
+def save(rows: Sequence[Row], setting: dict[str, str], folder: Path, suite: str) -> None:
+    document = {**setting, "results": [dataclasses.asdict(row) for row in rows]}
+    (folder / f"{suite}.json").write_text(json.dumps(document, indent=1) + "\n")
+    if any(row.measure == Measure.READING for row in rows):
+        _plot(rows, setting).savefig(folder / f"{suite}.png", dpi=100)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _plot(rows: Sequence[Row], setting: dict[str, str]) -> Figure:
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True)
+    depths = sorted({row.tokens for row in rows if row.measure == Measure.DECODING})
+    names = list(dict.fromkeys(row.contestant for row in rows))
+    for axes, measure in zip(panels, (Measure.DECODING, Measure.READING), strict=True):
+        points = [row for row in rows if row.measure == measure]
+        for name in dict.fromkeys(row.contestant for row in points):
+            own = [row for row in points if row.contestant == name]
+            tokens = [row.tokens for row in own]
+            style = f"C{names.index(name)}" + ("o-" if name.startswith("tightkv") else ".--")
+            (line,) = axes.semilogy(tokens, [row.value for row in own], style, label=name)
+            low, high = zip(*(row.quartiles for row in own if row.quartiles), strict=True)
+            axes.fill_between(tokens, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.set_xticks(depths, [f"{depth:,}" for depth in depths])
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_locator(NullLocator())
+        axes.set(xlabel="Tokens in the cache", ylabel=measure.value)
+        axes.grid(alpha=0.3)
+    panels[0].legend(fontsize=8)
+    title = "{model} in {host}\n{machine}".format(**setting)
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    return figure

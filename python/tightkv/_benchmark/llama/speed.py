@@ -1,0 +1,153 @@
+"""Speed and memory at each depth of context, and the time to read a whole prompt."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import methodcaller
+from pathlib import Path
+
+from tightkv._benchmark.llama.rows import Measure, Row, rate
+from tightkv._benchmark.timing import Contestant, Result, race
+from tightkv._llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
+from tightkv._llama.process import Process, started
+from tightkv._llama.session import BATCH, Session
+
+_KINDS = (F16, F16_UNFUSED, Q8_0, Q4_0, tight("int8"), tight("int4"))
+
+_TURN_SECONDS = 0.25  # Of decoding, but at least one token and at most the next.
+_MOST_TOKENS_PER_TURN = 16
+_READ_BATCH = 128
+_DEEPEST_QUANTIZED_READ = 4096  # Beyond it, stock q8_0 and q4_0 take half a minute for a batch.
+_SAVED_DEPTH = 16_000  # Saving is timed at the nearest depth.
+_WARM_UP = 2  # Tokens.
+
+
+@dataclass(frozen=True)
+class Speed:
+    model: Path
+    threads: int
+    rounds: int
+    note: Callable[[str], None]
+
+    def run(self, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
+        with started(self.model, [F16], self.threads) as (process,):
+            longest = process.call(Session.trained_length)
+        fitting = sorted({depth for depth in depths if depth < longest})
+        if not fitting:
+            raise ValueError(f"the model reads {longest:,} tokens; give --depths below that")
+        if max(depths) >= longest:
+            self.note(f"The model reads {longest:,} tokens, so deeper contexts are left out.")
+        saved = min(fitting, key=lambda depth: abs(depth - _SAVED_DEPTH))
+        for depth in fitting:
+            yield from self._at_depth(depth, save=depth == saved and depth > 0)
+        if prompt:
+            yield self._whole_prompt(min(prompt, longest))
+
+    @property
+    def _slow_rounds(self) -> int:
+        return max(1, self.rounds // 5)
+
+    def _at_depth(self, depth: int, save: bool) -> Iterator[list[Row]]:
+        growth = (self.rounds + 1) * _MOST_TOKENS_PER_TURN + self._slow_rounds * _READ_BATCH
+        with started(self.model, _KINDS, self.threads) as processes:
+            self._warm_up(processes)
+            if depth:
+                yield [self._fill(process, depth, growth) for process in processes]
+            if save:
+                yield self._saving(processes, depth)
+            yield self._decoding(processes, depth)
+            if depth > _DEEPEST_QUANTIZED_READ:
+                yield self._reading([p for p in processes if p.kind.type == "f16"], depth)
+            else:
+                yield self._reading(processes, depth)
+            self._check(processes)
+
+    def _warm_up(self, processes: Sequence[Process]) -> None:
+        """Brings the weights into memory."""
+        for process in processes:
+            process.call(Session.open, _READ_BATCH)
+            process.call(Session.generate, _WARM_UP)
+        self._check(processes)
+
+    def _check(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            for line in process.check_cache():
+                self.note(line)
+
+    def _fill(self, process: Process, depth: int, growth: int) -> Row:
+        """Takes the cache to this depth, and returns the memory that it needs there."""
+        empty = process.call(Session.resident_bytes)
+        with tempfile.TemporaryDirectory(prefix="tightkv-") as folder:
+            state = Path(folder, "state")
+            with started(self.model, [replace(process.kind, format=None)], self.threads) as (
+                stock,
+            ):
+                stock.call(Session.write_tiled_state, depth, state)
+            # A stock cache is resident at its whole capacity, so it is weighed with none to spare.
+            process.call(Session.open, depth + 1)
+            process.call(Session.load_state, state)
+            full = process.call(Session.resident_bytes)
+            process.call(Session.open, depth + 1 + growth)
+            process.call(Session.load_state, state)
+        return Row(Measure.MEMORY, depth, process.kind.name, (full - empty) / 1e6)
+
+    def _saving(self, processes: Sequence[Process], depth: int) -> list[Row]:
+        for process in processes:
+            process.call(Session.reserve_state)
+        results = self._race(processes, lambda p: p.call(Session.save_state), self._slow_rounds)
+        return [Row(Measure.SAVING, depth, r.contestant, r.ms, r.quartiles_ms) for r in results]
+
+    def _decoding(self, processes: Sequence[Process], depth: int) -> list[Row]:
+        counts = {process: _tokens_per_turn(process) for process in processes}
+
+        def turn(process: Process) -> None:
+            process.call(Session.generate, counts[process], afresh=depth == 0)
+
+        results = self._race(processes, turn, self.rounds)
+        return [
+            rate(Measure.DECODING, depth, result, count)
+            for result, count in zip(results, counts.values(), strict=True)
+        ]
+
+    def _reading(self, processes: Sequence[Process], depth: int) -> list[Row]:
+        def turn(process: Process) -> None:
+            process.call(Session.read_noise, _READ_BATCH, afresh=depth == 0)
+
+        results = self._race(processes, turn, self._slow_rounds if depth else self.rounds // 2 + 1)
+        return [rate(Measure.READING, depth, result, _READ_BATCH) for result in results]
+
+    def _whole_prompt(self, tokens: int) -> list[Row]:
+        """The contestants take turns by the batch."""
+        kinds = [kind for kind in _KINDS if kind.type == "f16"]
+        seconds = {kind.name: 0.0 for kind in kinds}
+        with started(self.model, kinds, self.threads) as processes:
+            self._warm_up(processes)
+            for process in processes:
+                process.call(Session.open, tokens)
+            for start in range(0, tokens, BATCH):
+                count = min(BATCH, tokens - start)
+                for result in self._race(
+                    processes, methodcaller("call", Session.read_noise, count), 1
+                ):
+                    seconds[result.contestant] += result.ms / 1e3
+            self._check(processes)
+        return [
+            Row(Measure.PROMPT, tokens, name, tokens / total) for name, total in seconds.items()
+        ]
+
+    def _race(
+        self, processes: Sequence[Process], turn: Callable[[Process], None], rounds: int
+    ) -> list[Result]:
+        def contestant(process: Process) -> Contestant:
+            return Contestant(process.kind.name, lambda _: turn(process), 0)
+
+        return race("llama-cpp", "", [contestant(process) for process in processes], rounds)
+
+
+def _tokens_per_turn(process: Process) -> int:
+    process.call(Session.generate, 1)
+    start = time.perf_counter()
+    process.call(Session.generate, 1)
+    return min(math.ceil(_TURN_SECONDS / (time.perf_counter() - start)), _MOST_TOKENS_PER_TURN)

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+import tiny_gguf
+from tightkv._cli import main
+from tiny_models import prose
+
+pytest.importorskip("llama_cpp")
+
+
+@pytest.fixture(autouse=True)
+def no_spinning(monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    """Runs a suite on a tiny model, and returns its status, results and errors."""
+
+    def run(suite, *options, model="llama"):
+        path = tiny_gguf.write(model, tmp_path / "model.gguf")
+        common = "--model", path, "--rounds", 1, "--threads", 1, "--output", tmp_path
+        status = main(["bench", "--suite", suite, *map(str, common + options)])
+        saved = tmp_path / f"{suite}.json"
+        rows = json.loads(saved.read_text())["results"] if saved.exists() else []
+        return status, rows, capsys.readouterr().err
+
+    return run
+
+
+def test_speed_and_memory_of_every_cache(bench, tmp_path):
+    status, rows, _ = bench("llama-cpp", "--depths", 4100, 10**6, "--tokens", 520, model="wide")
+    assert status == 0
+    cases = {}
+    for row in rows:
+        cases.setdefault(row["measure"].partition(",")[0], {})[row["contestant"]] = row["value"]
+    assert {measure: len(case) for measure, case in cases.items()} == {
+        "Decoding": 6,
+        "Reading a batch": 4,
+        "Reading a whole prompt": 4,
+        "Resident memory for the cache": 6,
+        "Saving a slot": 6,
+    }
+    memory = cases["Resident memory for the cache"]
+    assert memory["stock f16, -fa on"] == pytest.approx(4100 * 8192 / 1e6, rel=0.15)
+    assert memory["tightkv int4"] < 0.6 * memory["stock f16, -fa on"]
+    assert (tmp_path / "llama-cpp.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_kl_ranks_the_caches(bench, tmp_path):
+    (tmp_path / "text").write_text(prose(60))
+    status, rows, _ = bench("llama-cpp-kl", "--text", tmp_path / "text", "--tokens", 1152)
+    kl = {row["contestant"]: row["value"] for row in rows}
+    assert status == 0
+    assert kl["tightkv exact"] < 1e-4
+    assert 0 < kl["tightkv int8"] < kl["tightkv int4"] < kl["stock q4_0"]
+    assert kl["tightkv int4, restored 8 times"] == pytest.approx(kl["tightkv int4"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--suite", "llama-cpp"], "cannot read the model 'HuggingFaceTB/"),
+        (["--suite", "llama-cpp", "--model", __file__], "is not in the GGUF format"),
+        (["--suite", "llama-cpp", "batch"], "batch does not run in llama.cpp"),
+        (["--suite", "llama-cpp-kl"], "add --text FILE"),
+        (["--depths", "0"], "--depths has no effect without --suite llama-cpp"),
+    ],
+)
+def test_bad_options_are_refused(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
