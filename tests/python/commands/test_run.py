@@ -1,0 +1,224 @@
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tightkv.llama_cpp
+import tiny_gguf
+from tightkv import _plugin
+from tightkv._cli import main
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plugin is for Linux")
+needs_llama = pytest.mark.skipif(
+    not importlib.util.find_spec("llama_cpp"), reason="needs llama-cpp-python"
+)
+
+SHOW = ["cat", "/proc/self/environ"]
+GENERATE = """
+import llama_cpp, sys
+llama_cpp.Llama(sys.argv[1], flash_attn=True, verbose=False, n_threads=1)("Once", max_tokens=2)
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for name in [*_plugin.VARIABLES.values(), "LD_PRELOAD", "GGML_BACKEND_PATH"]:
+        monkeypatch.delenv(name, raising=False)
+
+
+def python(*words, **variables):
+    environment = os.environ | variables
+    return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
+
+
+def run(*words, **variables):
+    return python("-m", "tightkv", "run", *words, **variables)
+
+
+def environment_of(result):
+    assert (result.returncode, result.stderr) == (0, "")
+    return dict(entry.split("=", 1) for entry in result.stdout.split("\0")[:-1])
+
+
+def compiled(folder, *flags, body="return 7;"):
+    (folder / "main.c").write_text(f"#include <stdio.h>\nint main(void) {{ {body} }}")
+    subprocess.run(["cc", *flags, "main.c", "-o", "program"], cwd=folder, check=True)
+    return folder / "program"
+
+
+def test_flags_come_before_the_users_variables_and_those_before_defaults():
+    found = environment_of(
+        run("--recent", "0", "--", *SHOW, TIGHTKV_RECENT="bad", TIGHTKV_VALUE_FORMAT="int2")
+    )
+    assert [found[name] for name in _plugin.VARIABLES.values()] == ["int8", "int2", "0"]
+    assert found["LD_PRELOAD"] == str(tightkv.llama_cpp.library_path())
+    assert found["GGML_BACKEND_PATH"] == found["LD_PRELOAD"]
+
+
+def test_the_users_libraries_stay():
+    found = environment_of(run(*SHOW, LD_PRELOAD="libm.so.6", GGML_BACKEND_PATH="theirs.so"))
+    assert found["LD_PRELOAD"] == f"libm.so.6:{tightkv.llama_cpp.library_path()}"
+    assert found["GGML_BACKEND_PATH"] == "theirs.so"
+
+
+@pytest.mark.parametrize("separator", [["--"], []])
+def test_the_command_gets_its_arguments_as_typed(separator):
+    words = ["--format", "x", "--", "", "a b", "-h"]
+    assert run(*separator, "printf", "%s|", *words).stdout == "|".join(words) + "|"
+
+
+def test_it_becomes_the_command():
+    result = run("sh", "-c", "echo $PPID; exit 42")
+    assert (result.returncode, int(result.stdout)) == (42, os.getpid())
+
+
+@pytest.mark.parametrize("number", [signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM])
+def test_signals_have_their_usual_effect(number):
+    assert run("sh", "-c", f"ulimit -c 0; kill -{int(number)} $$").returncode == -number
+
+
+def test_it_imports_nothing_heavy():
+    imported = python("-X", "importtime", "-m", "tightkv", "run", "true").stderr.split()
+    assert "tightkv._cli" in imported
+    assert {"torch", "transformers", "llama_cpp", "matplotlib"}.isdisjoint(imported)
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "message"),
+    [
+        ([], {}, "no command was given"),
+        (["--"], {}, "no command was given"),
+        (["false"], {"TIGHTKV_FORMAT": "q4\x1b"}, "TIGHTKV_FORMAT is 'q4\\x1b'; use one of exact"),
+        (["false"], {"TIGHTKV_VALUE_FORMAT": "f16"}, "TIGHTKV_VALUE_FORMAT is 'f16'"),
+        (["false"], {"TIGHTKV_RECENT": "-1"}, "TIGHTKV_RECENT is '-1'; use a whole number"),
+        (["--recent", "9" * 30, "false"], {}, "recent is 999"),
+    ],
+)
+def test_a_bad_setting_is_refused_at_once(words, variables, message, monkeypatch, capsys):
+    monkeypatch.setattr(os, "execvpe", lambda *_: pytest.fail("the command ran"))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["run", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "status", "message"),
+    [
+        (None, 0, 127, "was not found; give its path"),
+        ("#!/bin/sh\n", 0o644, 126, "Permission denied"),
+        ("#!/no/such/shell\n", 0o755, 127, "the interpreter that"),
+    ],
+)
+def test_a_command_that_cannot_start_has_a_shells_status(text, mode, status, message, tmp_path):
+    program = tmp_path / "program"
+    if text:
+        program.write_text(text)
+        program.chmod(mode)
+    result = run(program)
+    assert result.returncode == status
+    assert message in result.stderr
+
+
+def test_a_static_program_is_told_of_and_still_runs(tmp_path):
+    result = run(compiled(tmp_path, "-static"))
+    assert result.returncode == 7
+    assert "cannot load the plugin, because it is statically linked" in result.stderr
+
+
+def test_each_obstacle_is_named(tmp_path, monkeypatch):
+    from tightkv._cli._executable import _GGML_MESSAGE, obstacle
+
+    plugin = tightkv.llama_cpp.library_path()
+    program = compiled(tmp_path, body=f"puts({json.dumps(_GGML_MESSAGE.decode())});")
+    assert "ggml is statically linked into it" in obstacle(program, plugin)
+
+    program = compiled(tmp_path)
+    program.chmod(0o4755)
+    assert obstacle(program, plugin) is None  # Its owner gains nothing.
+    monkeypatch.setattr(os, "getuid", lambda: program.stat().st_uid + 1)
+    assert "is set-uid" in obstacle(program, plugin)
+
+    program.chmod(0o755)
+    contents = bytearray(program.read_bytes())
+    struct.pack_into("<H", contents, 18, 243)  # e_machine
+    program.write_bytes(contents)
+    assert "it is for 64-bit RISC-V" in obstacle(program, plugin)
+
+    program.write_bytes(contents[:40])
+    assert obstacle(program, plugin) is None
+
+
+def test_the_plugin_loads_from_a_path_with_a_space(tmp_path):
+    (tmp_path / "a b").mkdir()
+    plugin = shutil.copy(tightkv.llama_cpp.library_path(), tmp_path / "a b")
+    moved = f"""
+import pathlib, tightkv._cli, tightkv._plugin
+tightkv._plugin._LIBRARY = pathlib.Path({plugin!r})
+tightkv._cli.main(["run", "cat", "/proc/self/maps"])
+"""
+    assert plugin in python("-c", moved).stdout
+
+
+def test_a_plugin_that_cannot_be_preloaded_gets_an_error(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(os, "execvpe", lambda *_: pytest.fail("the command ran"))
+    monkeypatch.setattr(_plugin, "_LIBRARY", plugin := Path(tmp_path, "a:b.so"))
+    assert main(["run", "false"]) == 1
+    assert "is missing; install tightkv again" in capsys.readouterr().err
+    plugin.touch()
+    assert main(["run", "false"]) == 1
+    assert "has no colon" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert main(["run", "false"]) == 1
+    assert "is for Linux, and this is darwin" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        ({"format": "q4_0"}, ValueError),
+        ({"value_format": ""}, ValueError),
+        ({"recent": -1}, ValueError),
+        ({"recent": "8"}, TypeError),
+        ({"format": ["int4"]}, TypeError),
+        ({"recent": [8]}, TypeError),
+    ],
+)
+def test_enable_refuses_a_bad_setting_and_changes_nothing(settings, error):
+    before = dict(os.environ)
+    with pytest.raises(error, match=r"format|recent"):
+        tightkv.llama_cpp.enable(**settings)
+    assert dict(os.environ) == before
+
+
+def test_enable_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'tightkv\[llama-cpp\]'"):
+        tightkv.llama_cpp.enable()
+
+
+@needs_llama
+def test_a_python_script_is_served_unchanged(tmp_path):
+    model = tiny_gguf.write("llama", tmp_path / "model.gguf")
+    result = run("--format", "int4", "--", sys.executable, "-c", GENERATE, model)
+    assert result.returncode == 0
+    assert "tightkv: serving 2 layers (0-1) of llama.cpp's cache in int4" in result.stderr
+
+
+@needs_llama
+def test_a_later_enable_replaces_every_setting(tmp_path):
+    model = tiny_gguf.write("llama", tmp_path / "model.gguf")
+    script = "from tightkv.llama_cpp import enable\n"
+    script += f"enable('int4', value_format='int2'){GENERATE}enable(){GENERATE}"
+    first, second = (
+        line for line in python("-c", script, model).stderr.splitlines() if "tightkv:" in line
+    )
+    assert "int4" in first
+    assert second.endswith("in int8")
