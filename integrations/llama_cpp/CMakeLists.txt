@@ -1,1 +1,38 @@
-# The plugin for llama.cpp.
+# The plugin for llama.cpp. It builds without llama.cpp's headers, and links none of its libraries.
+
+# What maps cells and masks to sequences knows nothing of ggml, and is tested on every system.
+file(GLOB cells_sources CONFIGURE_DEPENDS cells/*.cpp)
+add_library(tightkv_llama_cells OBJECT EXCLUDE_FROM_ALL ${cells_sources})
+target_include_directories(tightkv_llama_cells PUBLIC .)
+set_target_properties(tightkv_llama_cells PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+tightkv_internal(tightkv_llama_cells)
+
+include(CMakeDependentOption)
+cmake_dependent_option(TIGHTKV_LLAMA_CPP "Build the plugin for llama.cpp" ${PROJECT_IS_TOP_LEVEL}
+  "CMAKE_SYSTEM_NAME STREQUAL Linux;TIGHTKV_POSIX" OFF)
+if(NOT TIGHTKV_LLAMA_CPP)
+  return()
+endif()
+
+file(GLOB plugin_sources CONFIGURE_DEPENDS *.cpp)
+add_library(ggml-tightkv MODULE
+  ${plugin_sources} host/host.cpp ${executor_source} $<TARGET_OBJECTS:tightkv_core>)
+set_source_files_properties(${executor_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(ggml-tightkv PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+tightkv_internal(ggml-tightkv)
+target_link_libraries(ggml-tightkv PRIVATE tightkv_llama_cells Threads::Threads ${CMAKE_DL_LIBS})
+# ggml keeps pointers into the plugin, so it is never unloaded.
+target_link_options(ggml-tightkv PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--gc-sections LINKER:-z,nodelete)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Preloading the system's C++ library would hide a newer one that the program brings.
+  target_link_options(ggml-tightkv PRIVATE -static-libstdc++ -static-libgcc)
+endif()
+
+if(TIGHTKV_INSTALL)
+  install(TARGETS ggml-tightkv LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+if(TIGHTKV_PYTHON)
+  install(TARGETS ggml-tightkv LIBRARY DESTINATION tightkv COMPONENT python)
+endif()

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+#include "host/abi.h"
+
+namespace tightkv::llama::ggml {
+
+/// The program's ggml is not one that the plugin can work with. `what` says how it differs.
+class UnknownHost : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Throws UnknownHost. `library` is a handle from dlopen, or RTLD_DEFAULT.
+void* find_symbol(void* library, const char* name);
+
+template <class Signature>
+struct Function;
+
+template <class Result, class... Arguments>
+struct Function<Result(Arguments...)> {
+  Function(void* library, const char* name)
+      : call(reinterpret_cast<Result (*)(Arguments...)>(find_symbol(library, name))) {}
+
+  Result operator()(Arguments... arguments) const { return call(arguments...); }
+
+  Result (*call)(Arguments...);
+};
+
+/// The public functions of ggml that the plugin calls, looked up in the running program.
+struct Functions {
+  explicit Functions(void* handle) : library(handle) {}
+
+  void* library;
+
+#define TIGHTKV_GGML(name, ...) \
+  Function<__VA_ARGS__> name { library, "ggml_" #name }
+  TIGHTKV_GGML(op_name, const char*(int));
+  TIGHTKV_GGML(type_name, const char*(int));
+  TIGHTKV_GGML(nbytes, std::size_t(const Tensor*));
+  TIGHTKV_GGML(tensor_overhead, std::size_t());
+  TIGHTKV_GGML(init, Context*(InitParams));
+  TIGHTKV_GGML(free, void(Context*));
+  TIGHTKV_GGML(get_name, const char*(const Tensor*));
+  TIGHTKV_GGML(get_data, void*(const Tensor*));
+  TIGHTKV_GGML(new_tensor_3d, Tensor*(Context*, int, std::int64_t, std::int64_t, std::int64_t));
+  TIGHTKV_GGML(view_1d, Tensor*(Context*, Tensor*, std::int64_t, std::size_t));
+  TIGHTKV_GGML(reshape_1d, Tensor*(Context*, Tensor*, std::int64_t));
+  TIGHTKV_GGML(permute, Tensor*(Context*, Tensor*, int, int, int, int));
+  TIGHTKV_GGML(transpose, Tensor*(Context*, Tensor*));
+  TIGHTKV_GGML(cast, Tensor*(Context*, Tensor*, int));
+  TIGHTKV_GGML(mul_mat, Tensor*(Context*, Tensor*, Tensor*));
+  TIGHTKV_GGML(rope, Tensor*(Context*, Tensor*, Tensor*, int, int));
+  TIGHTKV_GGML(set_rows, Tensor*(Context*, Tensor*, Tensor*, Tensor*));
+  TIGHTKV_GGML(flash_attn_ext,
+               Tensor*(Context*, Tensor*, Tensor*, Tensor*, Tensor*, float, float, float));
+  TIGHTKV_GGML(flash_attn_ext_add_sinks, void(Tensor*, Tensor*));
+  TIGHTKV_GGML(custom_4d,
+               Tensor*(Context*, int, std::int64_t, std::int64_t, std::int64_t, std::int64_t,
+                       Tensor**, int, decltype(CustomParams::run), int, void*));
+  TIGHTKV_GGML(new_graph_custom, Graph*(Context*, std::size_t, bool));
+  TIGHTKV_GGML(graph_add_node, void(Graph*, Tensor*));
+  TIGHTKV_GGML(graph_n_nodes, int(Graph*));
+  TIGHTKV_GGML(graph_nodes, Tensor**(Graph*));
+
+  TIGHTKV_GGML(backend_dev_count, std::size_t());
+  TIGHTKV_GGML(backend_dev_get, Device*(std::size_t));
+  TIGHTKV_GGML(backend_dev_by_type, Device*(int));
+  TIGHTKV_GGML(backend_dev_type, int(Device*));
+  TIGHTKV_GGML(backend_dev_name, const char*(Device*));
+  TIGHTKV_GGML(backend_dev_backend_reg, Registry*(Device*));
+  TIGHTKV_GGML(backend_dev_init, Backend*(Device*, const char*));
+  TIGHTKV_GGML(backend_free, void(Backend*));
+  TIGHTKV_GGML(backend_cpu_buffer_type, BufferType*());
+  TIGHTKV_GGML(backend_buft_alloc_buffer, Buffer*(BufferType*, std::size_t));
+  TIGHTKV_GGML(backend_buffer_get_base, void*(Buffer*));
+  TIGHTKV_GGML(backend_buffer_get_size, std::size_t(Buffer*));
+  TIGHTKV_GGML(backend_buffer_free, void(Buffer*));
+#undef TIGHTKV_GGML
+};
+
+}  // namespace tightkv::llama::ggml

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "host/functions.h"
+
+namespace tightkv::llama::ggml {
+
+/// The numbers that the running ggml gives to the operations that the plugin tells apart.
+struct Ops {
+  int none = 0;
+  std::array<int, 4> views{};
+  int copy = 0;
+  int mul_mat = 0;
+  int rope = 0;
+  int set_rows = 0;
+  int attention = 0;
+  int custom = 0;
+};
+
+/// The running ggml, found to agree with abi.h.
+struct Host : Functions {
+  /// Changes nothing in it. Throws UnknownHost.
+  Host(const Functions& functions, Device* cpu_device);
+
+  /// Room for tensors and their data.
+  [[nodiscard]] std::shared_ptr<Context> context(std::size_t bytes) const;
+
+  Device* cpu;
+  Layout layout;
+  Ops ops;
+};
+
+int api_version_of(const Functions& functions, Device* device);
+
+}  // namespace tightkv::llama::ggml

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <thread>
+
+#include "tightkv/options.h"
+
+namespace tightkv::llama {
+
+/// Runs tightkv's tasks on ggml's own threads. While a node is computed, one of them calls the
+/// library and the others `help`. At any other time the caller does every task itself.
+class Team {
+ public:
+  [[nodiscard]] ParallelFor parallel_for() { return {&Team::run, this}; }
+
+  void help(const std::atomic<bool>& finished) {
+    wait_until([&] {
+      take_tasks();
+      return finished.load(std::memory_order_acquire);
+    });
+  }
+
+ private:
+  static void run(void* context, std::size_t count, ParallelFor::Task task, void* argument) {
+    Team& team = *static_cast<Team*>(context);
+    team.task_ = task;
+    team.argument_ = argument;
+    team.unfinished_ = count;
+    team.untaken_ = count;
+    team.take_tasks();
+    wait_until([&] { return team.unfinished_ == 0; });
+  }
+
+  void take_tasks() {
+    for (std::size_t left = untaken_; left != 0;) {
+      if (!untaken_.compare_exchange_weak(left, left - 1)) continue;
+      task_(argument_, left - 1);
+      --unfinished_;
+      left = untaken_;
+    }
+  }
+
+  /// Most waits last microseconds. A longer one may be for a thread that has no core.
+  template <class Condition>
+  static void wait_until(const Condition& done) {
+    constexpr int kSpinsBeforeYielding = 256;
+    for (int spins = 0; !done();) {
+      if (spins == kSpinsBeforeYielding) {
+        std::this_thread::yield();
+        continue;
+      }
+      ++spins;
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+  ParallelFor::Task task_ = nullptr;
+  void* argument_ = nullptr;
+  std::atomic<std::size_t> untaken_{0};
+  std::atomic<std::size_t> unfinished_{0};
+};
+
+}  // namespace tightkv::llama
