@@ -79,12 +79,13 @@ typedef struct tkv_layer_options {
   int64_t window;
   const double* rope_inv_freq;  ///< [rope_pairs], or null.
   size_t rope_pairs;
+  int64_t no_rope;  ///< If not 0, declares that the layer has no rotary embedding.
 } tkv_layer_options;
 
 #define TKV_LAYER_OPTIONS_INIT                                                               \
   {                                                                                          \
     sizeof(tkv_layer_options), 0, 0, TKV_DEFAULT, TKV_INT8, TKV_DEFAULT, false, TKV_DEFAULT, \
-        TKV_DEFAULT, TKV_DEFAULT, NULL, 0                                                    \
+        TKV_DEFAULT, TKV_DEFAULT, NULL, 0, 0                                                 \
   }
 
 /// Where pages come from, in slabs of 2 MiB or more. Set both functions or neither.
@@ -141,10 +142,13 @@ typedef struct tkv_attend_options {
   tkv_floats sink_logits;  ///< [query heads], or empty.
   float* lse;              ///< Receives [tokens][query heads], if `lse_count` is not 0.
   size_t lse_count;
+  int64_t chunk;       ///< A query sees only its own chunk of so many positions; 0 for none.
+  int32_t threads;     ///< For this call; 0 or TKV_DEFAULT for the cache's count.
+  int32_t non_causal;  ///< If not 0, the call's own tokens all see each other.
 } tkv_attend_options;
 
 #define TKV_ATTEND_OPTIONS_INIT \
-  { sizeof(tkv_attend_options), 0, 0, {NULL, 0}, NULL, 0 }
+  { sizeof(tkv_attend_options), 0, 0, {NULL, 0}, NULL, 0, 0, 0, 0 }
 
 typedef struct tkv_stats {
   size_t size;
@@ -198,13 +202,22 @@ TIGHTKV_API tkv_status tkv_sequence_read(const tkv_sequence* sequence, int32_t l
                                          size_t capacity, int64_t* positions, float* keys,
                                          float* values, size_t* count);
 
-/// The same for the policy's score of each token held.
+/// Writes the keys, the values or both of the positions from `start` on, which every head must
+/// hold, to arrays of [tokens, kv_heads, dim]. One of `k` and `v` may be null.
+TIGHTKV_API tkv_status tkv_sequence_read_range(const tkv_sequence* sequence, int32_t layer,
+                                               int64_t start, const tkv_tensor* k,
+                                               const tkv_tensor* v);
+
+/// As `tkv_sequence_read`, for the policy's score of each token held.
 TIGHTKV_API tkv_status tkv_sequence_scores(const tkv_sequence* sequence, int32_t layer,
                                            int32_t head, size_t capacity, float* scores,
                                            size_t* count);
 
 TIGHTKV_API tkv_status tkv_sequence_truncate(tkv_sequence* sequence, int64_t length);
 TIGHTKV_API tkv_status tkv_sequence_rollback(tkv_sequence* sequence, int64_t tokens);
+
+TIGHTKV_API tkv_status tkv_sequence_remove(tkv_sequence* sequence, int64_t start, int64_t stop,
+                                           bool close_gap);
 
 TIGHTKV_API tkv_status tkv_sequence_retain(tkv_sequence* sequence, int32_t layer, int32_t head,
                                            const int64_t* positions, size_t count);

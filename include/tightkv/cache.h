@@ -29,6 +29,8 @@ struct AttendOptions {
   std::span<float> lse{};                ///< [tokens][query heads]: receives the log-sum-exp.
   bool causal = true;                    ///< If false, the call's own tokens all see each other.
   std::optional<int> threads{};          ///< For this call; by default the cache's count.
+  /// A query sees only its own chunk of so many positions, counted from 0. That hides sinks too.
+  std::optional<std::int64_t> chunk{};
 };
 
 /// What one head holds, oldest first.
@@ -59,7 +61,8 @@ class TIGHTKV_API Sequence {
   void attend(int layer, const Tensor& q, const Tensor& k, const Tensor& v,
               const MutableTensor& out, const AttendOptions& options = {});
 
-  /// Attends with queries that belong to the last tokens appended, and changes nothing.
+  /// Attends with queries that belong to the last tokens appended, and changes nothing. A model's
+  /// layer that shares another's keys and values calls this with that layer's index.
   void attend(int layer, const Tensor& q, const MutableTensor& out,
               const AttendOptions& options = {}) const;
 
@@ -84,6 +87,11 @@ class TIGHTKV_API Sequence {
 
   /// Truncates to `tokens` below the longest layer.
   void rollback(std::int64_t tokens);
+
+  /// Drops positions `start` to `stop - 1` in every layer and head; evicted ones are no error. With
+  /// `close_gap`, later tokens move down as if they had been stored at their new positions, and the
+  /// length falls. That needs `rope` on every layer, if only `Rope::none()`.
+  void remove(std::int64_t start, std::int64_t stop, bool close_gap = false);
 
   /// Keeps only these positions in one head, and frees the rest.
   void retain(int layer, int head, std::span<const std::int64_t> positions);

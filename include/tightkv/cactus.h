@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "tightkv/cache.h"
@@ -90,22 +90,17 @@ class TIGHTKV_API KVCache {
   [[nodiscard]] Stats stats() const { return cache_.stats(); }
 
  private:
-  /// Which tokens one of the core's layers holds. The core numbers its rows without gaps.
-  struct Ledger {
-    std::int64_t seen = 0;
-    std::vector<std::int64_t> sinks;
-    std::deque<std::int64_t> others;
-  };
+  /// Positions [first, second) that one of the core's layers has closed up, in order.
+  using Gaps = std::vector<std::pair<std::int64_t, std::int64_t>>;
 
   [[nodiscard]] int store_of(int layer) const;
-  void append(int store, const Rows& rows);
   void drop(std::span<const std::pair<std::int64_t, std::int64_t>> ranges);
 
   Cache cache_;
   Sequence sequence_;
   std::vector<std::optional<int>> stores_;  // For each layer, the core's layer that it reads.
   std::vector<bool> owners_;                // Whether it also writes to that one.
-  std::vector<Ledger> ledgers_;
+  std::vector<Gaps> gaps_;                  // For each of the core's layers.
 };
 
 }  // namespace tightkv::cactus

@@ -33,6 +33,9 @@ TIGHTKV_API Share parse_share(std::string_view name);
 struct Rope {
   std::vector<double> inv_freq{};  ///< Radians per position.
   bool interleaved = false;        ///< Channel 2i pairs with 2i + 1, not i with i + half.
+
+  /// Declares that a layer has no rotary embedding. Leaving `rope` out only says nothing about it.
+  static Rope none() { return {}; }
 };
 
 /// What scores tokens for eviction.

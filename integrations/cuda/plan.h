@@ -1,9 +1,9 @@
 // The host's part of a call, which needs no CUDA.
 #pragma once
 
-#include "engines/vllm/kv_cache_dtype.h"
 #include "thread_body.h"
 #include "tightkv/ops.h"
+#include "vllm/kv_cache_dtype.h"
 
 namespace tightkv::detail {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "engines/common/arrays.h"
+#include "arrays/addressing.h"
 #include "formats/dtype.h"
 #include "formats/float8.h"
 

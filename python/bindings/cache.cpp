@@ -3,9 +3,11 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <tuple>
 
 #include "arrays.h"
 #include "bindings.h"
@@ -31,16 +33,22 @@ std::optional<Share> share_named(std::optional<std::string_view> name) {
   return name ? std::optional(parse_share(*name)) : std::nullopt;
 }
 
+/// scale, softcap, sink_logits, causal, chunk and threads.
+using Keywords =
+    std::tuple<std::optional<float>, std::optional<float>, std::optional<Vector<float>>, bool,
+               std::optional<std::int64_t>, std::optional<int>>;
+
 /// The arguments that every form of `attend` shares, and its result.
 class Attention {
  public:
-  Attention(const Cache& cache, int layer, nb::handle q, std::optional<float> scale,
-            std::optional<float> softcap, const std::optional<Vector<float>>& sink_logits,
-            bool return_lse, nb::handle out)
+  Attention(const Cache& cache, int layer, nb::handle q, const Keywords& keywords, bool return_lse,
+            nb::handle out)
       : q_("q", q),
         result_(out.is_none() ? q_.empty_like(value_dim(cache, layer)) : nb::borrow(out)),
-        out_("out", result_, Array::Use::kWrite),
-        options_{scale, softcap} {
+        out_("out", result_, Array::Use::kWrite) {
+    const auto& [scale, softcap, sink_logits, causal, chunk, threads] = keywords;
+    options_ = {
+        .scale = scale, .softcap = softcap, .causal = causal, .threads = threads, .chunk = chunk};
     if (sink_logits) {
       if (sink_logits->size() == 0) {
         throw std::invalid_argument("sink_logits is empty; pass one for each query head, or None");
@@ -77,10 +85,8 @@ class Attention {
 };
 
 nb::object attend_one(Sequence& self, const Cache& cache, int layer, nb::handle q, nb::handle k,
-                      nb::handle v, std::optional<float> scale, std::optional<float> softcap,
-                      const std::optional<Vector<float>>& sink_logits, bool return_lse,
-                      nb::handle out) {
-  const Attention call(cache, layer, q, scale, softcap, sink_logits, return_lse, out);
+                      nb::handle v, const Keywords& keywords, bool return_lse, nb::handle out) {
+  const Attention call(cache, layer, q, keywords, return_lse, out);
   if (k.is_none() && v.is_none()) {
     return call.run(
         [&](const Tensor& queries, const MutableTensor& output, const AttendOptions& options) {
@@ -97,11 +103,9 @@ nb::object attend_one(Sequence& self, const Cache& cache, int layer, nb::handle 
 
 nb::object attend_many(const Cache& self, int layer, const std::vector<Sequence*>& sequences,
                        nb::handle q, nb::handle k, nb::handle v,
-                       const std::vector<std::int64_t>& lengths, std::optional<float> scale,
-                       std::optional<float> softcap,
-                       const std::optional<Vector<float>>& sink_logits, bool return_lse,
-                       nb::handle out) {
-  const Attention call(self, layer, q, scale, softcap, sink_logits, return_lse, out);
+                       const std::vector<std::int64_t>& lengths, const Keywords& keywords,
+                       bool return_lse, nb::handle out) {
+  const Attention call(self, layer, q, keywords, return_lse, out);
   const Array keys("k", k);
   const Array values("v", v);
   return call.run([&](const Tensor& queries, const MutableTensor& output,
@@ -126,6 +130,17 @@ nb::tuple read(const Sequence& self, const Cache& cache, int layer, int head) {
                         to_numpy(std::move(tokens.values)).attr("reshape")(count, shape.value_dim));
 }
 
+void read_range(const Sequence& self, int layer, std::int64_t start, nb::handle k, nb::handle v) {
+  const auto if_wanted = [](const char* name, nb::handle array) {
+    return array.is_none() ? std::nullopt
+                           : std::optional(Array(name, array, Array::Use::kWrite).output());
+  };
+  const std::optional<MutableTensor> keys = if_wanted("k", k);
+  const std::optional<MutableTensor> values = if_wanted("v", v);
+  const nb::gil_scoped_release unlocked;
+  self.read_range(layer, start, keys, values);
+}
+
 void evict(Sequence& self, double keep, std::optional<std::string_view> share,
            const std::optional<std::vector<std::vector<Vector<float>>>>& given) {
   const nb::gil_scoped_release unlocked;
@@ -145,14 +160,15 @@ void evict(Sequence& self, double keep, std::optional<std::string_view> share,
 void bind_cache(nb::module_& module) {
   nb::class_<Sequence>(module, "Sequence")
       .def("attend", attend_one, "cache"_a, "layer"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
-           "scale"_a.none(), "softcap"_a.none(), "sink_logits"_a.none(), "return_lse"_a,
-           "out"_a.none())
+           "keywords"_a, "return_lse"_a, "out"_a.none())
       .def("append", append, "layer"_a, "k"_a.none(), "v"_a.none())
       .def("length", &Sequence::length, Unlocked())
       .def("read", read)
+      .def("read_range", read_range, "layer"_a, "start"_a, "k"_a.none(), "v"_a.none())
       .def("fork", &Sequence::fork, Unlocked())
       .def("truncate", &Sequence::truncate, Unlocked())
       .def("rollback", &Sequence::rollback, Unlocked())
+      .def("remove", &Sequence::remove, Unlocked())
       .def(
           "retain",
           [](Sequence& self, int layer, int head, const Vector<std::int64_t>& positions) {
@@ -176,8 +192,7 @@ void bind_cache(nb::module_& module) {
       .def(nb::init<const CacheOptions&>())
       .def("sequence", &Cache::sequence)
       .def("attend", attend_many, "layer"_a, "sequences"_a, "q"_a.none(), "k"_a.none(),
-           "v"_a.none(), "lengths"_a, "scale"_a.none(), "softcap"_a.none(), "sink_logits"_a.none(),
-           "return_lse"_a, "out"_a.none())
+           "v"_a.none(), "lengths"_a, "keywords"_a, "return_lse"_a, "out"_a.none())
       .def("stats", [](const Cache& self) {
         const Stats stats = without_lock([&] { return self.stats(); });
         return nb::make_tuple(stats.bytes, stats.reserved_bytes, stats.sequences);

@@ -122,6 +122,9 @@ class Cache:
         sink_logits: ArrayLike | None = None,
         return_lse: Literal[False] = False,
         out: Array | None = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> Array: ...
 
     @overload
@@ -139,6 +142,9 @@ class Cache:
         sink_logits: ArrayLike | None = None,
         return_lse: Literal[True],
         out: Array | None = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> tuple[Array, Array]: ...
 
     def attend(
@@ -155,6 +161,9 @@ class Cache:
         sink_logits: ArrayLike | None = None,
         return_lse: bool = False,
         out: Any = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> Any:
         """`Sequence.attend` for several sequences, with `lengths[i]` tokens each, concatenated."""
         natives = []
@@ -163,7 +172,7 @@ class Cache:
                 raise TypeError(f"seqs holds a {type(seq).__name__}; pass sequences of this cache")
             natives.append(seq._native)
         counts = [_convert.whole("a length", length, 64) for length in lengths]
-        options = _convert.attention_options(scale, softcap, sink_logits)
+        keywords = _convert.attend_keywords(scale, softcap, sink_logits, causal, chunk, threads)
         return self._native.attend(
             _convert.whole("layer", layer),
             natives,
@@ -171,7 +180,7 @@ class Cache:
             k,
             v,
             counts,
-            *options,
+            keywords,
             bool(return_lse),
             out,
         )

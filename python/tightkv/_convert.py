@@ -81,3 +81,14 @@ def attention_options(
         None if softcap is None else real("softcap", softcap),
         None if sink_logits is None else reals("sink_logits", sink_logits),
     )
+
+
+def attend_keywords(
+    scale: Any, softcap: Any, sink_logits: Any, causal: Any, chunk: Any, threads: Any
+) -> tuple[float | None, float | None, NDArray[np.float32] | None, bool, int | None, int | None]:
+    return (
+        *attention_options(scale, softcap, sink_logits),
+        bool(causal),
+        optional_whole("chunk", chunk, 64),
+        optional_whole("threads", threads),
+    )

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,6 +7,11 @@ from numpy.typing import NDArray
 from tightkv._core_ops import *  # noqa: F403
 
 FORMATS: tuple[str, ...]
+
+# scale, softcap, sink_logits, causal, chunk and threads.
+_Keywords: TypeAlias = tuple[
+    float | None, float | None, NDArray[np.float32] | None, bool, int | None, int | None
+]
 
 class CacheFull(MemoryError): ...
 class SnapshotError(ValueError): ...
@@ -55,9 +60,7 @@ class Sequence:
         q: Any,
         k: Any,
         v: Any,
-        scale: float | None,
-        softcap: float | None,
-        sink_logits: NDArray[np.float32] | None,
+        keywords: _Keywords,
         return_lse: bool,
         out: Any,
     ) -> Any: ...
@@ -66,9 +69,11 @@ class Sequence:
     def read(
         self, cache: Cache, layer: int, head: int, /
     ) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]: ...
+    def read_range(self, layer: int, start: int, k: Any, v: Any) -> None: ...
     def fork(self) -> Sequence: ...
     def truncate(self, length: int, /) -> None: ...
     def rollback(self, tokens: int, /) -> None: ...
+    def remove(self, start: int, stop: int, close_gap: bool, /) -> None: ...
     def retain(self, layer: int, head: int, positions: NDArray[np.int64], /) -> None: ...
     def evict(
         self, keep: float, share: str | None, scores: list[list[NDArray[np.float32]]] | None
@@ -88,9 +93,7 @@ class Cache:
         k: Any,
         v: Any,
         lengths: list[int],
-        scale: float | None,
-        softcap: float | None,
-        sink_logits: NDArray[np.float32] | None,
+        keywords: _Keywords,
         return_lse: bool,
         out: Any,
     ) -> Any: ...

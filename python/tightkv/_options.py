@@ -27,6 +27,11 @@ class Rope:
         object.__setattr__(self, "inv_freq", tuple(frequencies.tolist()))
         object.__setattr__(self, "interleaved", bool(interleaved))
 
+    @classmethod
+    def none(cls) -> "Rope":
+        """Declares that a layer has no rotary embedding. `rope=None` only says nothing about it."""
+        return cls([])
+
 
 @dataclass(init=False)
 class Policy:

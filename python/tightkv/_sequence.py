@@ -42,6 +42,9 @@ class Sequence:
         sink_logits: ArrayLike | None = None,
         return_lse: Literal[False] = False,
         out: Array | None = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> Array: ...
 
     @overload
@@ -57,6 +60,9 @@ class Sequence:
         sink_logits: ArrayLike | None = None,
         return_lse: Literal[True],
         out: Array | None = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> tuple[Array, Array]: ...
 
     def attend(
@@ -71,6 +77,9 @@ class Sequence:
         sink_logits: ArrayLike | None = None,
         return_lse: bool = False,
         out: Any = None,
+        causal: bool = True,
+        chunk: int | None = None,
+        threads: int | None = None,
     ) -> Any:
         """Stores `k` and `v`, and attends causally. The output has the kind and type of `q`.
 
@@ -78,10 +87,14 @@ class Sequence:
         `scale` defaults to `head_dim ** -0.5`. `softcap` turns a scaled logit z into
         `softcap * tanh(z / softcap)`. `sink_logits`, one per query head, join the softmax and have
         no value. `return_lse` adds the log-sum-exp, as float32 `[tokens, heads]`.
+
+        With `causal=False`, the call's own tokens all see each other, as an image's do. With
+        `chunk`, a query sees only its own chunk of so many positions, counted from 0. `threads`
+        replaces the cache's count for this call.
         """
-        options = _convert.attention_options(scale, softcap, sink_logits)
+        keywords = _convert.attend_keywords(scale, softcap, sink_logits, causal, chunk, threads)
         return self._native.attend(
-            self._cache, whole("layer", layer), q, k, v, *options, bool(return_lse), out
+            self._cache, whole("layer", layer), q, k, v, keywords, bool(return_lse), out
         )
 
     def append(self, layer: int, k: Any, v: Any) -> None:
@@ -98,6 +111,13 @@ class Sequence:
         """The positions, keys and values that the newest token can see, oldest first."""
         return self._native.read(self._cache, whole("layer", layer), whole("head", head))
 
+    def read_range(self, layer: int, start: int, k: Any = None, v: Any = None) -> None:
+        """Fills `k`, `v` or both, `[tokens, kv_heads, dim]`, from position `start` on.
+
+        Every head must hold those positions.
+        """
+        self._native.read_range(whole("layer", layer), whole("start", start, 64), k, v)
+
     def fork(self) -> Sequence:
         """An independent sequence that shares this one's pages."""
         return Sequence(self._cache, self._native.fork())
@@ -109,6 +129,14 @@ class Sequence:
     def rollback(self, n: int) -> None:
         """Truncates to `n` tokens below the longest layer."""
         self._native.rollback(whole("n", n, 64))
+
+    def remove(self, start: int, stop: int, *, close_gap: bool = False) -> None:
+        """Drops positions `start` to `stop - 1` in every layer and head, evicted or not.
+
+        With `close_gap`, later tokens move down as if they had been stored at their new positions,
+        and `length()` falls. That needs `rope` on every layer, if only `Rope.none()`.
+        """
+        self._native.remove(whole("start", start, 64), whole("stop", stop, 64), bool(close_gap))
 
     def retain(self, layer: int, head: int, positions: ArrayLike) -> None:
         """Keeps only these positions in one head, and frees the rest."""

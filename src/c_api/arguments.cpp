@@ -39,14 +39,16 @@ MutableTensor output_of(std::string_view name, const tkv_tensor* tensor) {
   return {const_cast<void*>(given.data), given.dtype, given.shape, given.strides};
 }
 
-void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t known) {
+void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t least,
+                std::size_t known) {
   constexpr std::size_t kLargestStruct = 4096;
-  if (size < known || size > kLargestStruct || size % alignof(std::size_t) != 0) {
+  if (size < least || size > kLargestStruct || size % alignof(std::size_t) != 0) {
     refuse(name, " has size ", size, ", but its type has ", known,
            " bytes; initialize it with its TKV_*_INIT");
   }
   const auto* bytes = static_cast<const std::byte*>(fields);
-  if (std::any_of(bytes + known, bytes + size, [](std::byte b) { return b != std::byte{}; })) {
+  if (size > known &&
+      std::any_of(bytes + known, bytes + size, [](std::byte b) { return b != std::byte{}; })) {
     refuse(name, " sets a field that tightkv ", tkv_version(),
            " does not have; upgrade the library, or leave the field zero");
   }

@@ -42,7 +42,8 @@ std::optional<T> unless_default(T value) {
   return value == TKV_DEFAULT ? std::nullopt : std::optional(value);
 }
 
-inline std::optional<float> unless_zero(float value) {
+template <class T>
+std::optional<T> unless_zero(T value) {
   return value == 0 ? std::nullopt : std::optional(value);
 }
 
@@ -62,14 +63,28 @@ std::optional<Share> share_of(std::string_view name, tkv_share share);
 Tensor input_of(std::string_view name, const tkv_tensor* tensor);
 MutableTensor output_of(std::string_view name, const tkv_tensor* tensor);
 
-/// Refuses a struct that was never initialized, or that sets fields unknown to this version.
-void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t known);
-
-/// A struct that starts with its size. A field added later must mean "as before" when it is zero.
+/// What a struct measured when it was first released. Programs built then still pass so much.
 template <class Struct>
-const Struct& sized(std::string_view name, const Struct* fields) {
-  check_size(name, fields, required(name, fields).size, sizeof(Struct));
-  return *fields;
+inline constexpr std::size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr std::size_t kFirstSize<tkv_layer_options> = offsetof(tkv_layer_options, no_rope);
+template <>
+inline constexpr std::size_t kFirstSize<tkv_attend_options> = offsetof(tkv_attend_options, chunk);
+
+/// Refuses a struct that was never initialized, or that sets fields unknown to this version.
+void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t least,
+                std::size_t known);
+
+/// A copy of a struct that starts with its size. Fields that the caller's header lacks are zero, so
+/// a field added later must mean "as before" when it is. It must also leave no padding, which
+/// could hold anything where the next field would go.
+template <class Struct>
+Struct sized(std::string_view name, const Struct* fields) {
+  const std::size_t size = required(name, fields).size;
+  check_size(name, fields, size, kFirstSize<Struct>, sizeof(Struct));
+  Struct copy{};
+  std::memcpy(&copy, fields, std::min(size, sizeof copy));
+  return copy;
 }
 
 /// Visits an array of such structs, which are as far apart as the caller's header makes them.

@@ -20,6 +20,10 @@ LayerOptions layer_options_of(const tkv_layer_options& given) {
     const auto inv_freq = span_of("rope_inv_freq", given.rope_inv_freq, given.rope_pairs);
     layer.rope = Rope{{inv_freq.begin(), inv_freq.end()}, given.rope_interleaved};
   }
+  if (given.no_rope != 0) {
+    if (layer.rope) refuse("a layer has both no_rope and rope_inv_freq; set one of them");
+    layer.rope = Rope::none();
+  }
   return layer;
 }
 
@@ -41,7 +45,7 @@ std::optional<Policy> policy_of(const tkv_cache_options& given) {
 }  // namespace
 
 CacheOptions cache_options_of(const tkv_cache_options* options) {
-  const tkv_cache_options& given = sized("options", options);
+  const tkv_cache_options given = sized("options", options);
   if (given.max_bytes < TKV_DEFAULT) {
     refuse("max_bytes is ", given.max_bytes, "; pass 0 or more, or TKV_DEFAULT for no limit");
   }
@@ -63,11 +67,14 @@ CacheOptions cache_options_of(const tkv_cache_options* options) {
 
 AttendOptions attend_options_of(const tkv_attend_options* options) {
   if (options == nullptr) return {};
-  const tkv_attend_options& given = sized("options", options);
+  const tkv_attend_options given = sized("options", options);
   return {.scale = unless_zero(given.scale),
           .softcap = unless_zero(given.softcap),
           .sink_logits = span_of("sink_logits", given.sink_logits),
-          .lse = span_of("lse", given.lse, given.lse_count)};
+          .lse = span_of("lse", given.lse, given.lse_count),
+          .causal = given.non_causal == 0,
+          .threads = given.threads == 0 ? std::nullopt : unless_default(given.threads),
+          .chunk = unless_zero(given.chunk)};
 }
 
 }  // namespace tightkv::detail

@@ -101,6 +101,16 @@ tkv_status tkv_sequence_read(const tkv_sequence* sequence, int32_t layer, int32_
   });
 }
 
+tkv_status tkv_sequence_read_range(const tkv_sequence* sequence, int32_t layer, int64_t start,
+                                   const tkv_tensor* k, const tkv_tensor* v) {
+  return guard([&] {
+    const auto if_wanted = [](std::string_view name, const tkv_tensor* tensor) {
+      return tensor == nullptr ? std::nullopt : std::optional(output_of(name, tensor));
+    };
+    unwrap(sequence).read_range(layer, start, if_wanted("k", k), if_wanted("v", v));
+  });
+}
+
 tkv_status tkv_sequence_scores(const tkv_sequence* sequence, int32_t layer, int32_t head,
                                size_t capacity, float* scores, size_t* count) {
   return guard([&] {
@@ -117,6 +127,11 @@ tkv_status tkv_sequence_truncate(tkv_sequence* sequence, int64_t length) {
 
 tkv_status tkv_sequence_rollback(tkv_sequence* sequence, int64_t tokens) {
   return guard([&] { unwrap(sequence).rollback(tokens); });
+}
+
+tkv_status tkv_sequence_remove(tkv_sequence* sequence, int64_t start, int64_t stop,
+                               bool close_gap) {
+  return guard([&] { unwrap(sequence).remove(start, stop, close_gap); });
 }
 
 tkv_status tkv_sequence_retain(tkv_sequence* sequence, int32_t layer, int32_t head,

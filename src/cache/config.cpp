@@ -8,25 +8,6 @@
 namespace tightkv::detail {
 namespace {
 
-void check_range(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most,
-                 std::string_view where = "") {
-  if (value < least || value > most) {
-    refuse(name, where, " is ", value, "; use a value from ", least, " to ", most);
-  }
-}
-
-void check_rope(const Rope& rope, int head_dim, std::string_view where) {
-  if (rope.inv_freq.empty() || 2 * std::ssize(rope.inv_freq) > head_dim) {
-    refuse("rope", where, " has ", rope.inv_freq.size(), " frequencies, but head_dim is ", head_dim,
-           "; pass one for each pair of rotated channels, from 1 to ", head_dim / 2);
-  }
-  for (const double frequency : rope.inv_freq) {
-    if (!std::isfinite(frequency)) {
-      refuse("rope", where, " has the frequency ", frequency, "; pass finite numbers");
-    }
-  }
-}
-
 void resolve_layer(LayerOptions& layer, const CacheOptions& options, std::string_view where) {
   layer.value_dim = layer.value_dim.value_or(layer.head_dim);
   layer.value_format = layer.value_format.value_or(layer.format);
@@ -50,6 +31,18 @@ void resolve_layer(LayerOptions& layer, const CacheOptions& options, std::string
 }
 
 }  // namespace
+
+void check_rope(const Rope& rope, int head_dim, std::string_view where) {
+  if (2 * std::ssize(rope.inv_freq) > head_dim) {
+    refuse("rope", where, " has ", rope.inv_freq.size(), " frequencies, but head_dim is ", head_dim,
+           "; pass one for each pair of rotated channels, at most ", head_dim / 2);
+  }
+  for (const double frequency : rope.inv_freq) {
+    if (!std::isfinite(frequency)) {
+      refuse("rope", where, " has the frequency ", frequency, "; pass finite numbers");
+    }
+  }
+}
 
 CacheOptions resolve(CacheOptions options) {
   check_range("layers", std::ssize(options.layers), 1, kMaxLayers);

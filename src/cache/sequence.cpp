@@ -1,39 +1,18 @@
+#include "arrays/checks.h"
+#include "cache/edits.h"
 #include "cache/eviction.h"
+#include "cache/one_layer.h"
 #include "cache/state.h"
 #include "cache/steps.h"
 #include "common/errors.h"
 #include "eviction/evict.h"
-#include "lanes/cut.h"
 #include "lanes/read.h"
-#include "lanes/tensor_checks.h"
 #include "tightkv/cache.h"
 
 namespace tightkv {
 
 using detail::LockedSequence;
 using detail::refuse;
-
-namespace {
-
-void truncate_layers(detail::SequenceState& sequence, std::int64_t length) {
-  detail::Pool& pool = sequence.cache->runtime.pool;
-  detail::Transaction transaction(pool);
-  for (int i = 0; i < std::ssize(sequence.layers); ++i) {
-    const detail::LayerRef ref = sequence.layer(i);
-    if (ref.layer.length <= length) continue;
-    if (length > ref.config.sinks && !window_intact(ref, length - 1)) {
-      refuse("cannot go back to length ", length, ", because the window of layer ", i,
-             " has freed tokens that it needs; go back to ", ref.layer.horizon + ref.config.window,
-             " at the least, or fork before going on");
-    }
-    cut_tail(transaction, ref, length);
-  }
-  enforce_budget(transaction, sequence);
-  transaction.commit();
-  pool.trim();
-}
-
-}  // namespace
 
 Sequence::Sequence(std::unique_ptr<detail::SequenceState> state) : state_(std::move(state)) {}
 Sequence::Sequence(Sequence&&) noexcept = default;
@@ -73,12 +52,13 @@ void Sequence::read_range(int layer, std::int64_t start, const std::optional<Mut
   const std::int64_t tokens = (k ? k : v)->shape[0];
   const detail::LayerConfig& config = ref.config;
   if (k) {
-    detail::check_output("k", *k, {tokens, config.heads, config.format.keys.dim},
-                         "[tokens, kv_heads, head_dim]");
+    detail::check_destination(
+        "k", *k, {{tokens, config.heads, config.format.keys.dim}, "[tokens, kv_heads, head_dim]"});
   }
   if (v) {
-    detail::check_output("v", *v, {tokens, config.heads, config.format.values.dim},
-                         "[tokens, kv_heads, value_dim]");
+    detail::check_destination(
+        "v", *v,
+        {{tokens, config.heads, config.format.values.dim}, "[tokens, kv_heads, value_dim]"});
   }
   check_held(ref, start, tokens);
   if (k) read_side(ref, detail::Side::kKeys, start, *k);
@@ -100,12 +80,15 @@ void Sequence::truncate(std::int64_t length) {
 
 void Sequence::rollback(std::int64_t tokens) {
   const LockedSequence self(*this);
-  std::int64_t longest = 0;
-  for (const detail::Layer& layer : self->layers) longest = std::max(longest, layer.length);
+  const std::int64_t longest = self->length();
   if (tokens < 0 || tokens > longest) {
     refuse("cannot roll back ", tokens, " tokens of ", longest, "; pass 0 to ", longest);
   }
   truncate_layers(*self, longest - tokens);
+}
+
+void Sequence::remove(std::int64_t start, std::int64_t stop, bool close_gap) {
+  remove_range(*LockedSequence(*this), {start, stop}, close_gap);
 }
 
 void Sequence::retain(int layer, int head, std::span<const std::int64_t> positions) {
@@ -145,6 +128,12 @@ void Sequence::close() noexcept {
   if (!state_) return;
   const std::lock_guard lock(state_->mutex);
   state_->close();
+}
+
+std::vector<detail::PositionRange> detail::runs_held(const Sequence& sequence, int layer,
+                                                     int head) {
+  const LockedSequence self(sequence);
+  return runs_of(self->cache->config(layer), self->lane(layer, head));
 }
 
 }  // namespace tightkv

@@ -48,6 +48,12 @@ void SequenceState::check_open() const {
   if (layers.empty()) refuse("the sequence is closed; make a new one with the cache's sequence()");
 }
 
+std::int64_t SequenceState::length() const {
+  std::int64_t longest = 0;
+  for (const Layer& each : layers) longest = std::max(longest, each.length);
+  return longest;
+}
+
 LayerRef SequenceState::layer(int index) {
   const LayerConfig& config = cache->config(index);
   return {cache->runtime, config, layers[index]};

@@ -22,8 +22,8 @@ struct CacheState {
   /// Those of a sequence that has seen nothing.
   [[nodiscard]] std::vector<Layer> empty_layers() const;
 
-  const CacheOptions options;
-  const std::vector<LayerConfig> layers;
+  CacheOptions options;  // These two change only in `adopt_rope`.
+  std::vector<LayerConfig> layers;
   const ActivePolicy policy;
   Runtime runtime;
   std::atomic<std::size_t> open_sequences{0};
@@ -38,6 +38,9 @@ struct SequenceState {
 
   void close() noexcept;
   void check_open() const;
+
+  /// That of the longest layer.
+  [[nodiscard]] std::int64_t length() const;
 
   /// Refuses a layer, or a head, that does not exist.
   LayerRef layer(int index);

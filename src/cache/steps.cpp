@@ -1,14 +1,14 @@
 #include "cache/steps.h"
 
-#include "cache/attention_request.h"
+#include "arrays/checks.h"
+#include "attention/request.h"
 #include "cache/eviction.h"
+#include "cache/one_layer.h"
 #include "common/errors.h"
-#include "lanes/attention.h"
+#include "lanes/attend.h"
 #include "lanes/cut.h"
 #include "lanes/rounding.h"
 #include "lanes/seal.h"
-#include "lanes/tensor_checks.h"
-#include "lanes/values.h"
 #include "lanes/write.h"
 
 namespace tightkv::detail {
@@ -18,10 +18,10 @@ namespace {
 constexpr std::int64_t kValuesPerSlice = 1 << 19;
 
 void check_tokens(const LayerConfig& config, const NewTokens& tokens, std::int64_t count) {
-  check_input("k", tokens.k, {count, config.heads, config.format.keys.dim},
-              "[tokens, kv_heads, head_dim]");
-  check_input("v", tokens.v, {count, config.heads, config.format.values.dim},
-              "[tokens, kv_heads, value_dim]");
+  check_array("k", tokens.k,
+              {{count, config.heads, config.format.keys.dim}, "[tokens, kv_heads, head_dim]"});
+  check_array("v", tokens.v,
+              {{count, config.heads, config.format.values.dim}, "[tokens, kv_heads, value_dim]"});
 }
 
 /// Refuses at once what could only fail after long work.
@@ -73,6 +73,26 @@ void check_lengths(std::span<const std::int64_t> lengths, std::int64_t tokens) {
   }
 }
 
+AttentionRequest request_for(const CacheState& cache, const LayerConfig& config, const Tensor& q,
+                             const MutableTensor& out, const AttendOptions& options,
+                             Scratch& scratch) {
+  return {cache.runtime.kernels,
+          cache.options.max_bytes.has_value(),
+          {config.heads, config.format, config.sinks, config.window},
+          q,
+          out,
+          options,
+          scratch};
+}
+
+/// The request's queries belong to the last `tokens` tokens of the layer.
+void attend_newest(const LayerRef& ref, const AttentionRequest& request, std::int64_t tokens) {
+  const Layer* const layer = &ref.layer;
+  const Queries queries = request.queries(0, tokens, layer->length);
+  attend_lanes(ref.runtime, ref.config, {&layer, 1}, {&queries, 1}, request.output());
+  request.deliver();
+}
+
 }  // namespace
 
 void append_tokens(SequenceState& sequence, int layer, const NewTokens& tokens) {
@@ -102,20 +122,22 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
     check_growth(cache, sequences[i]->layer(layer), lengths[i]);
   }
   Scratch scratch;
-  const AttentionRequest request(cache, config, q, out, options, scratch);
+  const AttentionRequest request = request_for(cache, config, q, out, options, scratch);
 
   Transaction transaction(cache.runtime.pool);
-  const std::span<AttentionPart> parts = scratch.span<AttentionPart>(sequences.size());
+  const std::span<const Layer*> layers = scratch.span<const Layer*>(sequences.size());
+  const std::span<Queries> queries = scratch.span<Queries>(sequences.size());
   std::int64_t first = 0;
   for (std::size_t i = 0; i < sequences.size(); first += lengths[i++]) {
     const LayerRef ref = sequences[i]->layer(layer);
-    parts[i] = {&ref.layer, request.queries(first, lengths[i]), first};
+    layers[i] = &ref.layer;
+    queries[i] = request.queries(first, lengths[i], ref.layer.length + lengths[i]);
     if (lengths[i] == 0) continue;
     write_slice(transaction, ref, tokens, first, lengths[i]);
-    observe_for_rounding(ref, parts[i].queries);
-    cache.policy.observe(ref, parts[i].queries);
+    observe_for_rounding(ref, queries[i]);
+    cache.policy.observe(ref, queries[i]);
   }
-  attend_pages(cache.runtime, config, parts, request.output());
+  attend_lanes(cache.runtime, config, layers, queries, request.output());
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     if (lengths[i] == 0) continue;
     age_pages(transaction, sequences[i]->layer(layer));
@@ -134,15 +156,29 @@ void attend_only(SequenceState& sequence, int layer, const Tensor& q, const Muta
            "; append their keys and values first, or pass k and v");
   }
   Scratch scratch;
-  const AttentionRequest request(*sequence.cache, ref.config, q, out, options, scratch);
+  const AttentionRequest request =
+      request_for(*sequence.cache, ref.config, q, out, options, scratch);
   if (count != 0 && !window_intact(ref, ref.layer.length - count)) {
     refuse("q has ", count, " tokens, but the window of layer ", layer,
            " has freed tokens that the first of them sees; pass k and v with q, or at most ",
            kRollbackReach, " queries");
   }
-  const AttentionPart part{&ref.layer, request.queries(0, count), 0};
-  attend_pages(ref.runtime, ref.config, {&part, 1}, request.output());
-  request.deliver();
+  attend_newest(ref, request, count);
+}
+
+void attend_without_storing(const Sequence& sequence, int layer, const Tensor& q, const Tensor& k,
+                            const Tensor& v, const MutableTensor& out,
+                            const AttendOptions& options) {
+  const LockedSequence self(sequence);
+  const LayerRef ref = self->layer(layer);
+  const std::int64_t count = q.shape[0];
+  check_tokens(ref.config, {k, v}, count);
+  check_growth(*self->cache, ref, count);
+  Scratch scratch;
+  const AttentionRequest request = request_for(*self->cache, ref.config, q, out, options, scratch);
+  Transaction never_committed(ref.runtime.pool);
+  write_slice(never_committed, ref, {k, v}, 0, count);
+  attend_newest(ref, request, count);
 }
 
 }  // namespace tightkv::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <locale>
 #include <sstream>
 #include <stdexcept>
@@ -20,6 +21,14 @@ std::string message(const Parts&... parts) {
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
   throw std::invalid_argument(message(parts...));
+}
+
+/// `where` follows the name, as in " of layer 3".
+inline void check_range(std::string_view name, std::int64_t value, std::int64_t least,
+                        std::int64_t most, std::string_view where = "") {
+  if (value < least || value > most) {
+    refuse(name, where, " is ", value, "; use a value from ", least, " to ", most);
+  }
 }
 
 /// "a, b, c", from a table whose entries have a `name`.

@@ -18,8 +18,8 @@
 namespace tightkv::detail {
 namespace {
 
-/// A queue of tasks that any number of workers drain together.
-struct Job {
+/// Tasks that any number of workers drain together.
+struct TaskQueue {
   std::size_t count;
   void (*call)(const void*, std::size_t);
   const void* closure;
@@ -66,26 +66,27 @@ int Executor::threads() const {
 }
 
 void Executor::dispatch(std::size_t count, Call call, const void* closure) const {
-  Job job{count, call, closure};
+  TaskQueue queue{count, call, closure};
   const int team = threads();
   if (count <= 1 || team == 1) {
-    job.drain();
+    queue.drain();
   } else if (parallel_for_.run != nullptr) {
     parallel_for_.run(
         parallel_for_.context, std::min<std::size_t>(count, team),
-        [](void* shared, std::size_t /*worker*/) { static_cast<Job*>(shared)->drain(); }, &job);
+        [](void* shared, std::size_t /*worker*/) { static_cast<TaskQueue*>(shared)->drain(); },
+        &queue);
   } else {
 #ifdef _OPENMP
     // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
 #pragma omp parallel num_threads(team)
-    job.drain();
+    queue.drain();
 #else
     share_with_pool(
         static_cast<int>(std::min<std::size_t>(count, team)) - 1,
-        [](void* shared) noexcept { static_cast<Job*>(shared)->drain(); }, &job);
+        [](void* shared) noexcept { static_cast<TaskQueue*>(shared)->drain(); }, &queue);
 #endif
   }
-  if (job.failure) std::rethrow_exception(job.failure);
+  if (queue.failure) std::rethrow_exception(queue.failure);
 }
 
 }  // namespace tightkv::detail

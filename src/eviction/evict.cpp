@@ -7,17 +7,17 @@
 namespace tightkv::detail {
 namespace {
 
-Contest enter(const LayerRef& ref, const Lane& lane, std::span<const float> scores,
-              std::span<const std::int64_t> protected_positions) {
-  Contest contest{positions_of(ref.config, lane), scores, {}};
-  contest.keep.reserve(contest.positions.size());
-  for (const std::int64_t position : contest.positions) {
+ScoredLane with_scores(const LayerRef& ref, const Lane& lane, std::span<const float> scores,
+                       std::span<const std::int64_t> protected_positions) {
+  ScoredLane scored{positions_of(ref.config, lane), scores, {}};
+  scored.keep.reserve(scored.positions.size());
+  for (const std::int64_t position : scored.positions) {
     const bool stays =
         position < ref.config.sinks || position >= ref.layer.length - ref.config.recent ||
         std::binary_search(protected_positions.begin(), protected_positions.end(), position);
-    contest.keep.push_back(stays ? 1 : 0);
+    scored.keep.push_back(stays ? 1 : 0);
   }
-  return contest;
+  return scored;
 }
 
 }  // namespace
@@ -25,25 +25,25 @@ Contest enter(const LayerRef& ref, const Lane& lane, std::span<const float> scor
 void evict_layers(Transaction& transaction, std::span<const ScoredLayer> layers, const Quota& quota,
                   Share share, std::span<const std::int64_t> protected_positions) {
   if (layers.empty()) return;
-  std::vector<Contest> contests;
+  std::vector<ScoredLane> scored;
   std::vector<std::pair<const LayerRef*, Lane*>> lanes;
   for (const auto& [ref, scores] : layers) {
     for (int head = 0; head < ref.config.heads; ++head) {
       Lane& lane = ref.layer.lanes[head];
-      contests.push_back(enter(ref, lane, (*scores)[head], protected_positions));
+      scored.push_back(with_scores(ref, lane, (*scores)[head], protected_positions));
       lanes.emplace_back(&ref, &lane);
       transaction.edit(lane, 0);
     }
   }
-  std::vector<std::span<Contest>> by_layer;
-  Contest* next = contests.data();
+  std::vector<std::span<ScoredLane>> by_layer;
+  ScoredLane* next = scored.data();
   for (const ScoredLayer& layer : layers) {
     by_layer.emplace_back(next, layer.ref.config.heads);
     next += layer.ref.config.heads;
   }
   select_tokens(by_layer, quota, share);
   layers.front().ref.runtime.executor.run(lanes.size(), [&](std::size_t i) {
-    keep_tokens(*lanes[i].first, *lanes[i].second, contests[i].keep);
+    keep_tokens(*lanes[i].first, *lanes[i].second, scored[i].keep);
   });
 }
 

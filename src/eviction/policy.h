@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "attention/queries.h"
 #include "lanes/layer_ref.h"
-#include "lanes/queries.h"
 
 namespace tightkv::detail {
 
@@ -23,6 +23,9 @@ class Scorer {
 
   /// Sees the queries of the tokens just written. The layer's lanes are under edit.
   virtual void observe(const LayerRef& /*ref*/, const Queries& /*queries*/) const {}
+
+  /// Tokens after `gap` have moved down to its start. The layer's lanes are under edit.
+  virtual void close_gap(const LayerRef& /*ref*/, const PositionRange& /*gap*/) const {}
 
   [[nodiscard]] virtual LayerScores score(const LayerRef& ref) const = 0;
 
@@ -74,8 +77,13 @@ class ActivePolicy {
 
   [[nodiscard]] Share share() const { return share_; }
 
-  void observe(const LayerRef& ref, const Queries& queries) const {
+  void observe(const LayerRef& ref, Queries queries) const {
+    queries.mask.chunk = 0;  // A score compares tokens across the whole lane.
     if (ref.config.window == 0) scorer_->observe(ref, queries);
+  }
+
+  void close_gap(const LayerRef& ref, const PositionRange& gap) const {
+    scorer_->close_gap(ref, gap);
   }
 
   /// Refuses if the policy has not seen the queries it needs.

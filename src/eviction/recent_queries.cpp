@@ -39,6 +39,39 @@ class Memory {
   MutableTensor queries;
 };
 
+/// Writes `row`, clamped to the range of the memory's type.
+void store_query(const Kernels& kernels, std::span<float> row, const Memory& memory, int token,
+                 int member) {
+  const MutableTensor& queries = memory.queries;
+  const auto limit = std::bit_cast<float>(overflow_of(queries.dtype) - 1);
+  for (float& value : row) value = std::clamp(value, -limit, limit);
+  kernels.store_row(row.data(), static_cast<int>(queries.shape[2]), row_of(queries, token, member),
+                    queries.dtype, 1);
+}
+
+void move_in_lane(const LayerRef& ref, const PositionRange& gap, Lane& lane) {
+  std::byte* old = lane.attachments[kPolicyMemory];
+  if (old == nullptr) return;
+  const LaneFormat& format = ref.config.format;
+  const Kernels& kernels = ref.runtime.kernels;
+  Pool::NewBlock block = ref.runtime.pool.allocate(Pool::size_of(old));
+  std::memcpy(block.get(), old, Pool::size_of(old));
+  const Memory memory(format, block.get());
+  Scratch scratch;
+  const std::span<float> row = scratch.span<float>(format.keys.width);
+  for (int token = 0; token < memory.header.tokens; ++token) {
+    const std::int64_t by = gap.closed(memory.positions[token]) - memory.positions[token];
+    memory.positions[token] += static_cast<std::int32_t>(by);
+    for (int member = 0; by != 0 && member < memory.header.group; ++member) {
+      kernels.load_row(row_of(memory.queries, token, member), format.dtype, 1, format.keys.dim,
+                       row.data());
+      kernels.turn(*ref.config.rope, by, row.data(), 1, format.keys.width);
+      store_query(kernels, row, memory, token, member);
+    }
+  }
+  lane.attach(ref.runtime.pool, kPolicyMemory, std::move(block));
+}
+
 void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, int head) {
   const LaneFormat& format = ref.config.format;
   Lane& lane = ref.layer.lanes[head];
@@ -64,15 +97,12 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, i
   }
   Scratch scratch;
   const std::span<float> row = scratch.span<float>(format.keys.width);
-  const auto limit = std::bit_cast<float>(overflow_of(format.dtype) - 1);
   for (int token = 0; token < added; ++token) {
     memory.positions[kept + token] = static_cast<std::int32_t>(first_position + token);
     for (int member = 0; member < queries.group; ++member) {
       queries.load(ref.runtime.kernels, head,
                    (queries.tokens() - added + token) * queries.group + member, row.data());
-      for (float& value : row) value = std::clamp(value, -limit, limit);
-      ref.runtime.kernels.store_row(row.data(), format.keys.dim,
-                                    row_of(memory.queries, kept + token, member), format.dtype, 1);
+      store_query(ref.runtime.kernels, row, memory, kept + token, member);
     }
   }
   lane.attach(ref.runtime.pool, kPolicyMemory, std::move(block));
@@ -82,6 +112,10 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, i
 
 void remember_queries(const LayerRef& ref, const Queries& queries, int window) {
   for (int head = 0; head < ref.config.heads; ++head) remember_in_lane(ref, queries, window, head);
+}
+
+void move_recent_queries(const LayerRef& ref, const PositionRange& gap) {
+  for (Lane& lane : ref.layer.lanes) move_in_lane(ref, gap, lane);
 }
 
 bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window) {
@@ -108,12 +142,12 @@ std::int64_t add_mean_attention(const LayerRef& ref, const Lane& lane, std::span
       header.softcap};
   const auto rows = static_cast<int>(queries.rows());
   Scratch scratch;
-  const LoadedQueries loaded(ref, queries, 0, 0, rows, scratch);
+  const LoadedQueries loaded(ref.runtime.kernels, queries, 0, 0, rows, scratch);
   for (int row = 0; row < rows; ++row) loaded.newest[row] = memory.positions[row / header.group];
   const std::span<float> weights(scratch.zeros<float>(lane.pages.size() * kPageTokens),
                                  lane.pages.size() * kPageTokens);
-  ref.runtime.kernels.weigh(ref.config.format, lane.pages, loaded.rows, Reduction::kSum,
-                            weights.data());
+  ref.runtime.kernels.weigh(ref.config.format, lane.pages, loaded.for_kernels(ref.config.rotary()),
+                            Reduction::kSum, weights.data());
   for (float& weight : weights) weight /= static_cast<float>(rows);
   fold_page_weights(lane, weights.data(), Reduction::kSum, scores.data());
   return memory.positions[0];

@@ -11,6 +11,9 @@ namespace tightkv::detail {
 /// Keeps the queries of the newest `window` tokens that had any, in the cache's dtype.
 void remember_queries(const LayerRef& ref, const Queries& queries, int window);
 
+/// Scorer::close_gap. The queries of removed tokens still count, from where the gap was.
+void move_recent_queries(const LayerRef& ref, const PositionRange& gap);
+
 /// Scorer::valid_memory, for a policy that remembers `window` tokens.
 bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window);
 

@@ -37,12 +37,12 @@ struct Candidate {
 };
 
 /// Keeps the best of the other tokens, until the lanes keep `places` in all.
-void fill(std::span<Contest> lanes, std::int64_t places) {
-  for (const Contest& lane : lanes) places -= std::count(lane.keep.begin(), lane.keep.end(), 1);
+void fill(std::span<ScoredLane> lanes, std::int64_t places) {
+  for (const ScoredLane& lane : lanes) places -= std::count(lane.keep.begin(), lane.keep.end(), 1);
   if (places <= 0) return;
   std::vector<Candidate> open;
   for (std::uint32_t index = 0; index < lanes.size(); ++index) {
-    const Contest& lane = lanes[index];
+    const ScoredLane& lane = lanes[index];
     for (std::uint32_t i = 0; i < lane.keep.size(); ++i) {
       if (lane.keep[i] == 0) open.push_back({lane.scores[i], lane.positions[i], index, i});
     }
@@ -55,11 +55,11 @@ void fill(std::span<Contest> lanes, std::int64_t places) {
     lanes[winner->lane].keep[winner->index] = 1;
 }
 
-void fill_each(std::span<Contest> lanes, std::int64_t places) {
-  for (Contest& lane : lanes) fill({&lane, 1}, std::max<std::int64_t>(places, 1));
+void fill_each(std::span<ScoredLane> lanes, std::int64_t places) {
+  for (ScoredLane& lane : lanes) fill({&lane, 1}, std::max<std::int64_t>(places, 1));
 }
 
-void share_among(std::span<Contest> lanes, const Quota& quota, double floor) {
+void share_among(std::span<ScoredLane> lanes, const Quota& quota, double floor) {
   const std::int64_t places = quota.places(lanes);
   fill_each(lanes, static_cast<std::int64_t>(floor * static_cast<double>(places) /
                                              static_cast<double>(lanes.size())));
@@ -68,11 +68,11 @@ void share_among(std::span<Contest> lanes, const Quota& quota, double floor) {
 
 /// Places fall linearly from the first layer to the last. Where the paper's slope would leave a
 /// layer too few or too many, this flattens it; kvpress gives up the slope there.
-void share_as_pyramid(std::span<const std::span<Contest>> layers, std::span<Contest> all,
+void share_as_pyramid(std::span<const std::span<ScoredLane>> layers, std::span<ScoredLane> all,
                       const Quota& quota) {
   double longest = 0;
   double most_fixed = 0;
-  for (const Contest& lane : all) {
+  for (const ScoredLane& lane : all) {
     longest = std::max(longest, static_cast<double>(lane.keep.size()));
     most_fixed = std::max(most_fixed,
                           static_cast<double>(std::count(lane.keep.begin(), lane.keep.end(), 1)));
@@ -95,23 +95,24 @@ void share_as_pyramid(std::span<const std::span<Contest>> layers, std::span<Cont
 
 }  // namespace
 
-std::int64_t Quota::places(std::span<const Contest> lanes) const {
+std::int64_t Quota::places(std::span<const ScoredLane> lanes) const {
   if (per_head) return *per_head * std::ssize(lanes);
   double held = 0;
-  for (const Contest& lane : lanes) held += static_cast<double>(lane.keep.size());
+  for (const ScoredLane& lane : lanes) held += static_cast<double>(lane.keep.size());
   // 0.07 * 100 is a little over 7 in binary, and must not round up to 8.
   return static_cast<std::int64_t>(std::ceil(fraction * held * (1 - 1e-14)));
 }
 
-void select_tokens(std::span<const std::span<Contest>> layers, const Quota& quota, Share share) {
+void select_tokens(std::span<const std::span<ScoredLane>> layers, const Quota& quota, Share share) {
   if (layers.empty()) return;
-  const std::span<Contest> all(layers.front().data(), layers.back().data() + layers.back().size());
+  const std::span<ScoredLane> all(layers.front().data(),
+                                  layers.back().data() + layers.back().size());
   switch (share) {
     case Share::kHead:
-      for (Contest& lane : all) share_among({&lane, 1}, quota, 0);
+      for (ScoredLane& lane : all) share_among({&lane, 1}, quota, 0);
       return;
     case Share::kLayer:
-      for (const std::span<Contest> layer : layers) share_among(layer, quota, kLayerFloor);
+      for (const std::span<ScoredLane> layer : layers) share_among(layer, quota, kLayerFloor);
       return;
     case Share::kModel:
       return share_among(all, quota, 0);

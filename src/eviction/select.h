@@ -11,7 +11,7 @@
 namespace tightkv::detail {
 
 /// One lane's tokens, oldest first.
-struct Contest {
+struct ScoredLane {
   std::vector<std::int32_t> positions;
   std::span<const float> scores;
   std::vector<std::uint8_t>
@@ -23,11 +23,11 @@ struct Quota {
   double fraction = 1;
   std::optional<std::int64_t> per_head{};
 
-  [[nodiscard]] std::int64_t places(std::span<const Contest> lanes) const;
+  [[nodiscard]] std::int64_t places(std::span<const ScoredLane> lanes) const;
 };
 
 /// `layers` are consecutive parts of one array. Ties keep the newer token, and no lane is emptied.
-void select_tokens(std::span<const std::span<Contest>> layers, const Quota& quota, Share share);
+void select_tokens(std::span<const std::span<ScoredLane>> layers, const Quota& quota, Share share);
 
 std::string_view name_of(Share share);
 

@@ -4,9 +4,9 @@ namespace tightkv::detail {
 
 void fold_page_weights(const Lane& lane, const float* weights, Reduction reduction, float* scores) {
   for (const Page& page : lane.pages) {
-    for (int slot = 0; slot < page.count; ++slot) {
-      scores[slot] = reduction == Reduction::kSum ? scores[slot] + weights[slot]
-                                                  : std::max(scores[slot], weights[slot]);
+    for (int i = 0; i < page.count; ++i) {
+      const float weight = weights[page.start + i];
+      scores[i] = reduction == Reduction::kSum ? scores[i] + weight : std::max(scores[i], weight);
     }
     scores += page.count;
     weights += kPageTokens;
@@ -40,13 +40,13 @@ void tally_attention(const LayerRef& ref, const Queries& queries, Reduction redu
          row += step) {
       Scratch own;
       const auto count = static_cast<int>(std::min(kRows, queries.rows() - row));
-      const LoadedQueries block(ref, queries, head, row, count, own);
+      const LoadedQueries block(ref.runtime.kernels, queries, head, row, count, own);
       for (int i = 0; mover != nullptr && i < count; ++i) {
-        block.newest[i] +=
-            static_cast<std::int32_t>(mover->move((row + i) / queries.group, block.row(i)));
+        const std::int64_t further = mover->move((row + i) / queries.group, block.row(i));
+        block.set_sight(i, {0, std::min(block.newest[i] + further, queries.length - 1)});
       }
-      ref.runtime.kernels.weigh(ref.config.format, lanes[head].pages, block.rows, reduction,
-                                weights[task]);
+      ref.runtime.kernels.weigh(ref.config.format, lanes[head].pages,
+                                block.for_kernels(ref.config.rotary()), reduction, weights[task]);
     }
   });
 

@@ -71,4 +71,11 @@ void copy_token(const PageView& from, int from_slot, const PageView& to, int to_
   }
 }
 
+void copy_tokens(const PageView& from, const PageView& to) {
+  for (int i = 0; i < from.count; ++i) {
+    copy_token(from, from.start + i, to, to.start + i);
+    if (to.listed) to.positions[to.start + i] = from.position(from.start + i) - to.shift;
+  }
+}
+
 }  // namespace tightkv::detail

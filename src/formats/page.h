@@ -35,11 +35,15 @@ struct LaneFormat {
   [[nodiscard]] bool seals() const { return keys.bits != 0 || values.bits != 0; }
 };
 
-/// A lane's entry for one page. Lanes that share the bytes may each see a different `count`.
+/// A lane's entry for one page. Entries that share the bytes, in one lane or in several, may each
+/// see other slots of them, at other positions.
 struct Page {
   std::byte* data = nullptr;
   std::int32_t first = 0;  // Positions of the first and last token.
   std::int32_t last = 0;
+  std::int32_t shift = 0;  // Added to the positions that are stored, if `listed`.
+  std::int32_t turn = 0;   // The keys count as embedded so many positions later than they were.
+  std::uint8_t start = 0;  // The tokens are in `count` slots from this one on.
   std::uint8_t count = 0;
   std::uint8_t capacity = kPageTokens;  // A multiple of kCapacityStep; 64 when sealed.
   std::uint8_t anchors = 0;             // 0: open, 1: sealed, more: packed from several pages.
@@ -47,9 +51,12 @@ struct Page {
   bool has_home = false;                // Anchor 0 is the lane's home anchor.
 
   [[nodiscard]] bool sealed() const { return anchors != 0; }
+
+  /// The slot after the last token's.
+  [[nodiscard]] int stop() const { return start + count; }
 };
 
-/// The arrays of one side of a page. Slots from `count` on hold anything.
+/// The arrays of one side of a page. Slots that do not count hold anything.
 struct SideView {
   int bits = 0;  // 0: `matrix` holds floats of the lane's dtype, and nothing else is present.
   int width = 0;
@@ -105,19 +112,29 @@ struct PageView : Page {
       : PageView(PageLayout(format, page), format.dtype, page) {}
 
   [[nodiscard]] std::int32_t position(int slot) const {
-    return listed ? positions[slot] : first + slot;
+    return listed ? positions[slot] + shift : first + (slot - start);
   }
 
   [[nodiscard]] int anchor_of(int slot) const { return anchors > 1 ? anchor_ids[slot] : 0; }
 
-  /// How many of the tokens come before `limit`.
-  [[nodiscard]] int count_before(std::int64_t limit) const {
-    if (limit <= first) return 0;
-    if (limit > last) return count;
-    if (!listed) return static_cast<int>(limit - first);
-    int slot = 1;
-    while (positions[slot] < limit) ++slot;
+  /// The first slot that holds `limit` or a later position; `stop()` if none does.
+  [[nodiscard]] int slot_reaching(std::int64_t limit) const {
+    if (limit <= first) return start;
+    if (limit > last) return stop();
+    if (!listed) return start + static_cast<int>(limit - first);
+    int slot = start + 1;
+    while (position(slot) < limit) ++slot;
     return slot;
+  }
+
+  /// An entry for the slots [from, to) alone, which are among this one's and at least one.
+  [[nodiscard]] Page slots(int from, int to) const {
+    Page part = *this;
+    part.first = position(from);
+    part.last = position(to - 1);
+    part.start = static_cast<std::uint8_t>(from);
+    part.count = static_cast<std::uint8_t>(to - from);
+    return part;
   }
 
   DType dtype;
@@ -148,5 +165,8 @@ struct PageView : Page {
 /// Copies a token's key and value, as they are stored, into an all-zero slot of a page of the same
 /// kind, open or sealed. The position and the anchor are the caller's to set.
 void copy_token(const PageView& from, int from_slot, const PageView& to, int to_slot);
+
+/// Copies all the tokens so, with their positions, to the slots from `to.start` on.
+void copy_tokens(const PageView& from, const PageView& to);
 
 }  // namespace tightkv::detail

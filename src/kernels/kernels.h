@@ -12,6 +12,7 @@
 #include "formats/page.h"
 #include "kernels/engine_kernels.h"
 #include "kernels/softmax_state.h"
+#include "tightkv/options.h"
 #include "tightkv/tensor.h"
 
 namespace tightkv::detail {
@@ -29,6 +30,7 @@ struct QueryRows {
   const std::int32_t* oldest = nullptr;  // [count], ascending: the first position each one sees.
   const std::int32_t* newest = nullptr;  // [count], ascending: the last.
   float softcap = 0;                     // In the logits' units; 0 for none.
+  const Rope* rope = nullptr;            // Needed if any page has a `turn`.
 };
 
 struct EncodeOptions {
@@ -52,12 +54,16 @@ struct Kernels {
   Magnitude (*store_tokens)(const Tensor& tokens, int head, Side side, const PageView& page,
                             int slot);
 
-  /// Quantizes one side of an open page into a page with one anchor.
+  /// Quantizes one side of an open page into a page with one anchor. Both start at slot 0.
   void (*encode)(const PageView& open, const PageView& sealed, Side side,
                  const EncodeOptions& options);
 
-  /// Writes one side of any page to `rows`, [64][width]; those from `count` on are undefined.
+  /// Writes the slots that count, of one side of any page, to `rows`, [64][width]. Keys come as
+  /// they are stored, without the page's `turn`.
   void (*decode)(const PageView& page, Side side, float* rows);
+
+  /// Moves embedded queries or keys, `rows`[count][width], `by` positions later.
+  void (*turn)(const Rope& rope, std::int64_t by, float* rows, int count, int width);
 
   /// Adds the tokens of `pages` that each query sees to its softmax.
   void (*attend)(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,

@@ -1,4 +1,4 @@
-// Dropping tokens at either end of a layer. No data moves.
+// Dropping and moving tokens. Only the entries of pages change: no token is copied or encoded.
 #pragma once
 
 #include <cstdint>
@@ -19,5 +19,15 @@ bool window_intact(const LayerRef& ref, std::int64_t position);
 
 /// Drops the tokens from `length` on.
 void cut_tail(Transaction& transaction, const LayerRef& ref, std::int64_t length);
+
+/// Drops the tokens of `range`, which is not empty and lies within the layer.
+void cut_range(Transaction& transaction, const LayerRef& ref, const PositionRange& range);
+
+/// Moves the tokens after a range just cut down to its start, and shortens the layer.
+void close_gap(Transaction& transaction, const LayerRef& ref, const PositionRange& gap);
+
+/// From now on, the keys of `range` count as embedded `by` positions later.
+void turn_range(Transaction& transaction, const LayerRef& ref, const PositionRange& range,
+                std::int64_t by);
 
 }  // namespace tightkv::detail

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "common/executor.h"
+#include "common/position_range.h"
 #include "kernels/kernels.h"
 #include "paging/lane.h"
 #include "paging/pool.h"
@@ -22,6 +23,11 @@ struct LayerConfig {
   std::int64_t window = 0;  // 0 for none.
   std::optional<Rope> rope;
   bool shift_sinks = false;
+
+  /// Null unless the layer is known to embed positions in its keys.
+  [[nodiscard]] const Rope* rotary() const {
+    return rope && !rope->inv_freq.empty() ? &*rope : nullptr;
+  }
 
   /// The oldest position, sinks aside, that the query at `position` sees.
   [[nodiscard]] std::int64_t oldest_seen(std::int64_t position) const {
@@ -53,6 +59,33 @@ inline std::size_t pages_before(const Lane& lane, std::int64_t position) {
   return std::partition_point(lane.pages.begin(), lane.pages.end(),
                               [&](const Page& page) { return page.first < position; }) -
          lane.pages.begin();
+}
+
+/// The turn that new tokens take. By going on with the last page's, a stream that keeps closing
+/// gaps near its start needs one turned query for all its pages, not one for each.
+inline std::int32_t newest_turn(const Lane& lane) {
+  return lane.pages.empty() ? 0 : lane.pages.back().turn;
+}
+
+/// Calls `visit(page, begin, end)` for each page's slots that hold positions of `range`, if any.
+template <class Visit>
+void for_each_slot_range(const LaneFormat& format, const Lane& lane, const PositionRange& range,
+                         const Visit& visit) {
+  const std::size_t end = pages_before(lane, range.stop);
+  for (std::size_t i = page_reaching(lane, range.start); i < end; ++i) {
+    const PageView page(format, lane.pages[i]);
+    const int from = page.slot_reaching(range.start);
+    const int to = page.slot_reaching(range.stop);
+    if (from < to) visit(page, from, to);
+  }
+}
+
+inline std::int64_t count_held(const LaneFormat& format, const Lane& lane,
+                               const PositionRange& range) {
+  std::int64_t held = 0;
+  for_each_slot_range(format, lane, range,
+                      [&](const PageView& /*page*/, int from, int to) { held += to - from; });
+  return held;
 }
 
 /// A page and its bytes, before it joins a lane.

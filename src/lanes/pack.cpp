@@ -48,7 +48,7 @@ class Packer {
   }
 
   [[nodiscard]] bool may_share_a_page(const Token& a, const Token& b) const {
-    return source(a).sealed() == source(b).sealed() &&
+    return source(a).sealed() == source(b).sealed() && a.turn == b.turn &&
            (a.position < ref_.config.sinks) == (b.position < ref_.config.sinks);
   }
 
@@ -59,7 +59,9 @@ class Packer {
     for (; count < std::min<std::size_t>(tokens.size(), kPageTokens); ++count) {
       const Token& token = tokens[count];
       if (!may_share_a_page(tokens[0], token)) break;
-      if (count != 0 && token.slot == 0 && intact_run_[token.page] >= kIntactRunWorthAGap) break;
+      if (count != 0 && token.slot == source(token).start &&
+          intact_run_[token.page] >= kIntactRunWorthAGap)
+        break;
       if (!source(token).sealed() ||
           std::find(anchors.begin(), anchors.end(), token.anchor) != anchors.end()) {
         continue;
@@ -68,7 +70,8 @@ class Packer {
       anchors.push_back(token.anchor);
     }
     const Token& first = tokens[0];
-    if (intact_run_[first.page] != 0 && first.slot == 0 && count == source(first).count) {
+    if (intact_run_[first.page] != 0 && first.slot == source(first).start &&
+        count == source(first).count) {
       reused_[first.page] = true;
       pages_.push_back(source(first));
     } else {
@@ -83,6 +86,7 @@ class Packer {
     const Page shape{
         .first = tokens.front().position,
         .last = tokens.back().position,
+        .turn = tokens.front().turn,
         .count = static_cast<std::uint8_t>(count),
         .capacity = static_cast<std::uint8_t>(anchors.empty() ? round_up(count, kCapacityStep)
                                                               : kPageTokens),

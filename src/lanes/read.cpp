@@ -9,17 +9,6 @@ namespace {
 
 constexpr std::int64_t kValuesWorthReadingOnThreads = 1 << 16;
 
-/// Calls `visit(page, begin, end)` for the slots that hold the positions [start, stop).
-template <class Visit>
-void for_each_slot_range(const LaneFormat& format, const Lane& lane, std::int64_t start,
-                         std::int64_t stop, const Visit& visit) {
-  const std::size_t end = pages_before(lane, stop);
-  for (std::size_t i = page_reaching(lane, start); i < end; ++i) {
-    const PageView page(format, lane.pages[i]);
-    visit(page, page.count_before(start), page.count_before(stop));
-  }
-}
-
 }  // namespace
 
 std::vector<std::int32_t> positions_of(const LayerConfig& config, const Lane& lane) {
@@ -27,9 +16,32 @@ std::vector<std::int32_t> positions_of(const LayerConfig& config, const Lane& la
   positions.reserve(lane.held);
   for (const Page& page : lane.pages) {
     const PageView view(config.format, page);
-    for (int slot = 0; slot < page.count; ++slot) positions.push_back(view.position(slot));
+    for (int slot = page.start; slot < page.stop(); ++slot)
+      positions.push_back(view.position(slot));
   }
   return positions;
+}
+
+std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane) {
+  std::vector<PositionRange> runs;
+  for (const Page& page : lane.pages) {
+    const PageView view(config.format, page);
+    const int step = page.listed ? 1 : page.count;
+    for (int slot = page.start; slot < page.stop(); slot += step) {
+      const std::int64_t position = view.position(slot);
+      if (runs.empty() || runs.back().stop != position) runs.push_back({position, position});
+      runs.back().stop += step;
+    }
+  }
+  return runs;
+}
+
+void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* rows) {
+  ref.runtime.kernels.decode(page, side, rows);
+  if (side != Side::kKeys || page.turn == 0) return;
+  const int width = page.keys.width;
+  ref.runtime.kernels.turn(*ref.config.rope, page.turn, rows + std::ptrdiff_t{page.start} * width,
+                           page.count, width);
 }
 
 Tokens read_visible(const LayerRef& ref, const Lane& lane) {
@@ -57,9 +69,8 @@ void check_held(const LayerRef& ref, std::int64_t start, std::int64_t tokens) {
            ref.layer.length, "; pass a range within those");
   }
   for (int head = 0; head < ref.config.heads; ++head) {
-    std::int64_t held = 0;
-    for_each_slot_range(ref.config.format, ref.layer.lanes[head], start, start + tokens,
-                        [&](const PageView& /*page*/, int begin, int end) { held += end - begin; });
+    const std::int64_t held =
+        count_held(ref.config.format, ref.layer.lanes[head], {start, start + tokens});
     if (held != tokens) {
       refuse("head ", head, " holds only ", held, " of the ", tokens, " positions from ", start,
              " on; use read, which returns what a head holds");
@@ -78,7 +89,7 @@ void read_side(const LayerRef& ref, Side side, std::int64_t start, const Mutable
     Scratch scratch;
     auto* rows = scratch.take<float>(std::size_t{kPageTokens} * shape.width);
     const auto copy_out = [&](const PageView& page, int begin, int end) {
-      kernels.decode(page, side, rows);
+      decode_turned(ref, page, side, rows);
       for (int slot = begin; slot < end; ++slot) {
         const std::span<float> row(rows + std::ptrdiff_t{slot} * shape.width, shape.dim);
         std::byte* to = row_of(out, page.position(slot) - start, static_cast<std::int64_t>(head));
@@ -90,7 +101,7 @@ void read_side(const LayerRef& ref, Side side, std::int64_t start, const Mutable
         store();
       }
     };
-    for_each_slot_range(format, ref.layer.lanes[head], start, start + out.shape[0], copy_out);
+    for_each_slot_range(format, ref.layer.lanes[head], {start, start + out.shape[0]}, copy_out);
   });
 }
 

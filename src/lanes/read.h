@@ -11,18 +11,24 @@ namespace tightkv::detail {
 
 std::vector<std::int32_t> positions_of(const LayerConfig& config, const Lane& lane);
 
+/// The same, as runs of consecutive positions.
+std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane);
+
+/// Kernels::decode, with keys as the page's turn makes them.
+void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* rows);
+
 /// Calls `visit(rows, count, index)` for each page: `count` rows of the side's width, of which the
 /// first is token number `index` of those held. Only one page is ever decoded at a time.
 template <class Visit>
 void for_each_decoded(const LayerRef& ref, const Lane& lane, Side side, const Visit& visit) {
   const LaneFormat& format = ref.config.format;
   Scratch scratch;
-  auto* rows = scratch.take<float>(std::size_t{kPageTokens} *
-                                   (side == Side::kKeys ? format.keys : format.values).width);
+  const std::size_t width = (side == Side::kKeys ? format.keys : format.values).width;
+  auto* rows = scratch.take<float>(kPageTokens * width);
   std::size_t index = 0;
   for (const Page& page : lane.pages) {
-    ref.runtime.kernels.decode(PageView(format, page), side, rows);
-    visit(static_cast<const float*>(rows), int{page.count}, index);
+    decode_turned(ref, PageView(format, page), side, rows);
+    visit(static_cast<const float*>(rows) + page.start * width, int{page.count}, index);
     index += page.count;
   }
 }

@@ -50,6 +50,10 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries) {
       queries.load(ref.runtime.kernels, static_cast<int>(head),
                    token * queries.group + row % queries.group, sample + row * width);
     }
+    if (const std::int64_t turn = newest_turn(lane); turn != 0) {
+      ref.runtime.kernels.turn(*ref.config.rope, -turn, sample, rows,
+                               width);  // As they meet new keys.
+    }
     const auto* old = lane.attachment<MomentsHeader>(kQueryMoments);
     const int total = std::min(samples + (old != nullptr ? old->samples : 0), kSamplesRemembered);
     Pool::NewBlock block = ref.runtime.pool.allocate_zeroed(bytes);

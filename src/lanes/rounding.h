@@ -2,8 +2,8 @@
 // that their errors point where those queries do not.
 #pragma once
 
+#include "attention/queries.h"
 #include "lanes/layer_ref.h"
-#include "lanes/queries.h"
 
 namespace tightkv::detail {
 

@@ -28,12 +28,22 @@ PageRange pages_due(const LayerRef& ref, const Lane& lane) {
 void seal_page(const LayerRef& ref, Page& page, const float* key_feedback) {
   const LaneFormat& format = ref.config.format;
   Page shape = page;
+  shape.start = 0;
+  shape.shift = 0;
+  Scratch scratch;
+  Page open = page;
+  if (page.start != 0) {
+    open = shape;
+    open.data = scratch.zeros<std::byte>(PageLayout(format, open).bytes);
+    copy_tokens(PageView(format, page), PageView(format, open));
+  }
   shape.capacity = kPageTokens;
   shape.anchors = 1;
   NewPage sealed(ref.runtime.pool, format, shape, page.count < kPageTokens);
-  const PageView from(format, page);
+  const PageView from(format, open);
   const PageView to(format, sealed.page);
-  if (page.listed) std::copy_n(from.positions, page.count, to.positions);
+  for (int slot = 0; page.listed && slot < page.count; ++slot)
+    to.positions[slot] = from.position(slot);
   encode_page(ref.runtime.kernels, format, from, to, key_feedback, false);
   sealed.replace(page, ref.runtime.pool);
 }

@@ -80,9 +80,9 @@ void Survivors::add_page(const PageView& page, const std::uint8_t* keep) {
   for (int local = 0; local < page.anchors; ++local) indices[local] = anchor_index(page, local);
   const auto index = static_cast<std::int32_t>(pages.size());
   pages.push_back(page);
-  for (int slot = 0; slot < page.count; ++slot) {
-    if (keep[slot] == 0) continue;
-    tokens.push_back({index, slot, page.position(slot), indices[page.anchor_of(slot)]});
+  for (int slot = page.start; slot < page.stop(); ++slot) {
+    if (keep[slot - page.start] == 0) continue;
+    tokens.push_back({index, slot, page.position(slot), page.turn, indices[page.anchor_of(slot)]});
   }
 }
 
@@ -165,7 +165,8 @@ void Survivors::rehome(std::span<Token* const> batch, const float* key_feedback)
   store_anchors(view, 0, anchors[kHome]);
   encode_page(kernels, format, open, view, key_feedback, true);
   for (int slot = 0; slot < open.count; ++slot) {
-    *batch[slot] = {static_cast<std::int32_t>(pages.size()), slot, batch[slot]->position, kHome};
+    Token& token = *batch[slot];
+    token = {static_cast<std::int32_t>(pages.size()), slot, token.position, token.turn, kHome};
   }
   pages.push_back(view);
   rehomed_blocks_.push_back(std::move(sealed.block));

@@ -27,6 +27,7 @@ class Survivors {
     std::int32_t page;  // An index into `pages`.
     std::int32_t slot;
     std::int32_t position;
+    std::int32_t turn;    // As in Page.
     std::int32_t anchor;  // An index into `anchors`, if the page is sealed.
   };
 

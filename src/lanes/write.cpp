@@ -1,6 +1,7 @@
 #include "lanes/write.h"
 
 #include <atomic>
+#include <bit>
 #include <cstring>
 
 namespace tightkv::detail {
@@ -17,20 +18,20 @@ struct Placement {
   int count;
 };
 
+bool same_layout(const Page& a, const Page& b) {
+  return a.capacity == b.capacity && a.listed == b.listed && a.start == b.start &&
+         a.shift == b.shift;
+}
+
 /// Gives the lane its own copy of its last page, in a new shape.
 void reshape_tail(const LayerRef& ref, Page& tail, const Page& shape) {
   const LaneFormat& format = ref.config.format;
-  const bool same = shape.capacity == tail.capacity && shape.listed == tail.listed;
+  const bool same = same_layout(shape, tail);
   NewPage copy(ref.runtime.pool, format, shape, !same);
   if (same) {
     std::memcpy(copy.page.data, tail.data, PageLayout(format, tail).bytes);
   } else {
-    const PageView from(format, tail);
-    const PageView to(format, copy.page);
-    for (int slot = 0; slot < tail.count; ++slot) {
-      copy_token(from, slot, to, slot);
-      if (to.listed) to.positions[slot] = from.position(slot);
-    }
+    copy_tokens(PageView(format, tail), PageView(format, copy.page));
   }
   copy.replace(tail, ref.runtime.pool);
 }
@@ -41,7 +42,11 @@ Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, st
   const bool extends = !lane.pages.empty() && !lane.pages.back().sealed() &&
                        lane.pages.back().count < kPageTokens &&
                        (lane.pages.back().first < sinks) == (position < sinks);
-  Page shape = extends ? lane.pages.back() : Page{.first = static_cast<std::int32_t>(position)};
+  Page shape = extends
+                   ? lane.pages.back()
+                   : Page{.first = static_cast<std::int32_t>(position), .turn = newest_turn(lane)};
+  shape.start = 0;
+  shape.shift = 0;
   const int slot = shape.count;
   int room = kPageTokens - slot;
   if (position < sinks) room = static_cast<int>(std::min<std::int64_t>(room, sinks - position));
@@ -51,8 +56,7 @@ Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, st
   if (extends) {
     Page& tail = lane.pages.back();
     shape.listed = tail.listed || tail.last != position - 1;
-    if (shape.capacity != tail.capacity || shape.listed != tail.listed ||
-        ref.runtime.pool.shared(tail.data)) {
+    if (!same_layout(shape, tail) || ref.runtime.pool.shared(tail.data)) {
       reshape_tail(ref, tail, shape);
     }
   } else {
@@ -73,6 +77,30 @@ Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, st
   page.last = static_cast<std::int32_t>(position + count - 1);
   lane.held += count;
   return {page, 0, slot, 0, count};
+}
+
+/// Kernels::store_tokens for keys, which are first turned so that the page's turn restores them.
+Magnitude store_keys(const LayerRef& ref, const Tensor& keys, int head, const PageView& page,
+                     int slot) {
+  const Kernels& kernels = ref.runtime.kernels;
+  if (page.turn == 0) return kernels.store_tokens(keys, head, Side::kKeys, page, slot);
+  const auto count = static_cast<int>(keys.shape[0]);
+  const int width = page.keys.width;
+  Scratch scratch;
+  const std::span<float> rows = scratch.span<float>(static_cast<std::size_t>(count) * width);
+  Magnitude largest = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    largest =
+        std::max(largest, kernels.load_row(row_of(keys, i, head), keys.dtype, keys.strides[2],
+                                           static_cast<int>(keys.shape[2]), &rows[i * width]));
+  }
+  kernels.turn(*ref.config.rope, -std::int64_t{page.turn}, rows.data(), count, width);
+  // A turn can lengthen one channel of a pair past the end of the type's range.
+  const auto limit = std::bit_cast<float>(overflow_of(page.dtype) - 1);
+  for (float& value : rows) value = std::clamp(value, -limit, limit);
+  kernels.store_tokens(Tensor::contiguous(rows.data(), DType::kFloat32, count, 1, width), 0,
+                       Side::kKeys, page, slot);
+  return largest;
 }
 
 }  // namespace
@@ -103,13 +131,10 @@ bool write_tokens(Transaction& transaction, const LayerRef& ref, const Tensor& k
   ref.runtime.executor.run_if(values >= kValuesWorthThreads, count, [&](std::size_t i) {
     const Placement& at = placements[i];
     const PageView page(format, at.page);
-    for (const Side side : {Side::kKeys, Side::kValues}) {
-      const Tensor part = slice_of(side == Side::kKeys ? k : v, at.token, at.count);
-      if (ref.runtime.kernels.store_tokens(part, at.head, side, page, at.slot) >=
-          overflow_of(format.dtype)) {
-        valid = false;
-      }
-    }
+    const Magnitude keys = store_keys(ref, slice_of(k, at.token, at.count), at.head, page, at.slot);
+    const Magnitude rest = ref.runtime.kernels.store_tokens(slice_of(v, at.token, at.count),
+                                                            at.head, Side::kValues, page, at.slot);
+    if (std::max(keys, rest) >= overflow_of(format.dtype)) valid = false;
   });
   return valid;
 }

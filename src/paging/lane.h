@@ -6,13 +6,11 @@
 #include <limits>
 #include <vector>
 
+#include "common/limits.h"
 #include "formats/page.h"
 #include "paging/pool.h"
 
 namespace tightkv::detail {
-
-/// Positions are stored in 32 bits.
-inline constexpr std::int64_t kMaxLength = std::numeric_limits<std::int32_t>::max();
 
 /// Blocks that a lane holds beside its pages. Forks share them, so they are replaced, never edited.
 enum Attachment : std::uint8_t {
@@ -32,6 +30,7 @@ struct LaneHeader {
 
 /// One KV head of one layer of one sequence. Its pages are in order of position, and none is empty:
 /// first those of the sinks, which hold nothing else, then sealed ones, then open ones.
+/// Neighbours share a block where an edit has cut a page in two.
 struct Lane : LaneHeader {
   static constexpr std::size_t kNotEdited = std::numeric_limits<std::size_t>::max();
 
@@ -53,6 +52,7 @@ struct Lane : LaneHeader {
 struct LayerHeader {
   std::int64_t length = 0;   // Tokens seen.
   std::int64_t horizon = 0;  // The window has freed what lay between the sinks and this position.
+  bool edited = false;       // Tokens were removed or turned, so it is no model's work on a prefix.
 };
 
 struct Layer : LayerHeader {

@@ -16,6 +16,7 @@ struct Tables {
   Tables(const CacheState& cache, const Contents& contents) {
     for (std::size_t i = 0; i < contents.layers.size(); ++i) {
       const Layer& layer = contents.layers[i];
+      if (layer.edited) refuse("layer ", i, " has been edited, which a snapshot cannot hold yet");
       layers.push_back({layer.length, layer.horizon});
       for (const Lane& lane : layer.lanes) add(cache.layers[i].format, lane);
     }

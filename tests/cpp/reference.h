@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <complex>
 #include <cstdint>
 #include <random>
 #include <vector>
@@ -60,13 +61,27 @@ struct Step {
                         layer.value_dim.value_or(layer.head_dim))),
         out(tokens, q.heads, v.dim) {}
 
-  const std::vector<float>& attend(Sequence& sequence, int layer = 0) {
-    sequence.attend(layer, q.in(), k.in(), v.in(), out.out());
+  const std::vector<float>& attend(Sequence& sequence, int layer = 0,
+                                   const AttendOptions& options = {}) {
+    sequence.attend(layer, q.in(), k.in(), v.in(), out.out(), options);
     return out.data;
   }
 
   Array q, k, v, out;
 };
+
+/// Moves an embedded query or key `by` positions later, in float64.
+inline void turn_row(const Rope& rope, std::int64_t by, float* row) {
+  const std::size_t pairs = rope.inv_freq.size();
+  for (std::size_t i = 0; i < pairs; ++i) {
+    float& x = row[rope.interleaved ? 2 * i : i];
+    float& y = row[rope.interleaved ? 2 * i + 1 : i + pairs];
+    const auto turned =
+        std::complex<double>(x, y) * std::polar(1.0, static_cast<double>(by) * rope.inv_freq[i]);
+    x = static_cast<float>(turned.real());
+    y = static_cast<float>(turned.imag());
+  }
+}
 
 /// Relative L2 distance.
 template <class A, class B>
@@ -84,7 +99,8 @@ double relative_error(const A& actual, const B& expected) {
 
 /// What `attend` must give: attention over what `read` returns, plus the step's tokens.
 inline std::vector<double> expected_output(const Sequence& sequence, const LayerOptions& layer,
-                                           const Step& step, int index = 0) {
+                                           const Step& step, int index = 0,
+                                           const AttendOptions& options = {}) {
   const std::int64_t start = sequence.length(index);
   const std::int64_t group = step.q.heads / step.k.heads;
   std::vector<double> out(step.out.data.size());
@@ -104,7 +120,11 @@ inline std::vector<double> expected_output(const Sequence& sequence, const Layer
       for (std::size_t i = 0; i < lane.positions.size(); ++i) {
         const std::int64_t age = start + token - lane.positions[i];
         const bool sink = lane.positions[i] < layer.sinks.value_or(0);
-        if (age < 0 || (layer.window && age >= *layer.window && !sink)) continue;
+        const bool in_reach = age >= 0 && (!layer.window || age < *layer.window || sink);
+        const bool alongside = !options.causal && lane.positions[i] >= start;
+        if (!in_reach && !alongside) continue;
+        if (options.chunk && lane.positions[i] / *options.chunk != (start + token) / *options.chunk)
+          continue;
         double logit = 0;
         for (int c = 0; c < step.k.dim; ++c)
           logit += double{query[c]} * lane.keys[i * step.k.dim + c];

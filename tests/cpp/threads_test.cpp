@@ -3,8 +3,8 @@
 #include <atomic>
 #include <thread>
 
+#include "attention/schedule.h"
 #include "common/thread_pool.h"
-#include "lanes/schedule.h"
 #include "reference.h"
 
 namespace tightkv::test {
@@ -13,21 +13,21 @@ namespace {
 TEST(Schedule, SharesAreEqualHoweverLanesDiffer) {
   for (const std::vector<std::size_t>& lanes :
        {std::vector<std::size_t>{1000}, {100, 1000, 100}, {0, 30, 300, 0}}) {
-    std::vector<detail::Job> jobs;
+    std::vector<detail::Workload> blocks;
     std::size_t total = 0;
     for (const std::size_t pages : lanes) {
-      jobs.push_back({pages, 2048});
+      blocks.push_back({pages, 2048});
       total += pages;
     }
     detail::Scratch scratch;
-    const detail::Schedule schedule = make_schedule(jobs, 4, scratch);
+    const detail::Schedule schedule = make_schedule(blocks, 4, scratch);
     ASSERT_EQ(schedule.shares() % 4, 0U);
     std::vector<std::size_t> covered(lanes.size());
     for (std::size_t share = 0; share < schedule.shares(); ++share) {
       double pages = 0;
       for (auto i = schedule.share_starts[share]; i < schedule.share_starts[share + 1]; ++i) {
         const detail::Segment& segment = schedule.segments[i];
-        EXPECT_EQ(std::exchange(covered[segment.job], segment.end), segment.begin);
+        EXPECT_EQ(std::exchange(covered[segment.block], segment.end), segment.begin);
         pages += static_cast<double>(segment.end - segment.begin);
       }
       EXPECT_NEAR(pages, static_cast<double>(total) / static_cast<double>(schedule.shares()), 1.5);

@@ -8,7 +8,7 @@ cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 include(${root}/cmake/header_libraries.cmake)
 
 # Only what a loaded sequence can reach, and only the scalar kernels, whose every access is checked.
-foreach(folder cache common eviction eviction/policies formats kernels/scalar lanes paging storage)
+foreach(folder arrays attention cache common eviction eviction/policies formats kernels/scalar lanes paging storage)
   file(GLOB found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
   list(APPEND sources ${found})
 endforeach()

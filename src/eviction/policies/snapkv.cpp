@@ -22,6 +22,10 @@ class SnapKv final : public Scorer {
     remember_queries(ref, queries, window_);
   }
 
+  void close_gap(const LayerRef& ref, const PositionRange& gap) const override {
+    move_recent_queries(ref, gap);
+  }
+
   [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
     return valid_recent_queries(config.format, lane, window_);
   }

@@ -15,6 +15,10 @@ class Tova final : public Scorer {
     remember_queries(ref, queries, 1);
   }
 
+  void close_gap(const LayerRef& ref, const PositionRange& gap) const override {
+    move_recent_queries(ref, gap);
+  }
+
   [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
     return valid_recent_queries(config.format, lane, 1);
   }

@@ -85,7 +85,7 @@ class Attention {
       } else {
         float_product(
             {reinterpret_cast<float*>(block_), kPageTokens, page.values.matrix, state_.width,
-             state_.out_row(row), state_.width, page.count, state_.width, true, &prefetcher_},
+             state_.out_row(row), state_.width, page.stop(), state_.width, true, &prefetcher_},
             rows, page.dtype);
       }
     }

@@ -4,7 +4,7 @@ inline void decode_exact(const PageView& page, Side side, float* rows) {
   const int width = side_of(page, side).width;
   Scratch scratch;
   auto* column = scratch.take<Floats>(width);
-  for (int slot = 0; slot < page.count; slot += kLanes) {
+  for (int slot = 0; slot < page.stop(); slot += kLanes) {
     load_exact_column(page, side, slot, column);
     column_to_rows(column, width, as_vectors(rows + Index{slot} * width), width / kLanes, 1);
   }
@@ -32,7 +32,7 @@ void decode(const PageView& page, Side side, float* rows) {
   const SideView& view = side_of(page, side);
   if (view.bits == 0) return decode_exact(page, side, rows);
   unpack_rows(view, side, rows);
-  for (int slot = 0; slot < page.count; ++slot) {
+  for (int slot = page.start; slot < page.stop(); ++slot) {
     float* row = rows + Index{slot} * view.width;
     const std::uint16_t* anchor = view.anchors + Index{page.anchor_of(slot)} * view.width;
     const Floats scale = floats_of(splat_word(view.scales[slot]) << 16);

@@ -6,6 +6,7 @@
 #include "kernels/generic/exponential-inl.h"
 #include "kernels/generic/rows-inl.h"
 #include "kernels/generic/rotation-inl.h"
+#include "kernels/generic/rope-inl.h"
 #include "kernels/generic/codes-inl.h"
 #include "kernels/generic/encode-inl.h"
 #include "kernels/generic/decode-inl.h"
@@ -25,6 +26,7 @@ constexpr Kernels kTable{
     .store_tokens = store_tokens,
     .encode = encode,
     .decode = decode,
+    .turn = turn,
     .attend = attend,
     .weigh = weigh,
     .update_moments = update_moments,

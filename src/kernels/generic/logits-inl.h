@@ -71,12 +71,15 @@ class LogitReader {
         width_(format.keys.width),
         prefetcher_(prefetcher),
         keys_(scratch),
+        turned_(scratch.take<float>(Index{queries.count} * width_)),
         rotated_(scratch.take<float>(Index{queries.count} * width_)),
         rounded_{scratch.take<std::int8_t>(Index{queries.count} * width_),
                  scratch.take<float>(queries.count), scratch.take<float>(queries.count)} {}
 
   /// Call for each page, before the two steps below.
   TIGHTKV_INLINE void open(const PageView& page) {
+    if (page.turn != turn_) [[unlikely]]
+      turn_queries(page.turn);
     if (page.keys.bits == 0) return;
     if (!std::exchange(queries_rounded_, true)) round_queries();
     keys_.open(page, page.keys);
@@ -90,9 +93,9 @@ class LogitReader {
   TIGHTKV_INLINE void multiply(const PageView& page, int row, int rows, Floats* products) {
     auto* out = reinterpret_cast<float*>(products);
     if (page.keys.bits == 0) {
-      const int seen = page.count_before(std::int64_t{queries_.newest[row + rows - 1]} + 1);
-      float_product({queries_.data + Index{row} * width_, width_, page.keys.matrix, page.capacity,
-                     out, kPageTokens, width_, round_up(seen, kCapacityStep), false, &prefetcher_},
+      const int seen = page.slot_reaching(std::int64_t{queries_.newest[row + rows - 1]} + 1);
+      float_product({facing() + Index{row} * width_, width_, page.keys.matrix, page.capacity, out,
+                     kPageTokens, width_, round_up(seen, kCapacityStep), false, &prefetcher_},
                     rows, page.dtype);
     } else {
       code_product<Side::kKeys>(
@@ -117,8 +120,20 @@ class LogitReader {
   }
 
  private:
+  /// The queries, as the current page's keys must meet them.
+  [[nodiscard]] const float* facing() const { return turn_ == 0 ? queries_.data : turned_; }
+
+  /// Moving keys later is the same as moving the queries earlier by as much.
+  [[gnu::noinline]] void turn_queries(std::int32_t page_turn) {
+    turn_ = page_turn;
+    queries_rounded_ = false;
+    if (turn_ == 0) return;
+    std::copy_n(queries_.data, Index{queries_.count} * width_, turned_);
+    turn(*queries_.rope, -std::int64_t{turn_}, turned_, queries_.count, width_);
+  }
+
   [[gnu::noinline]] void round_queries() {
-    std::copy_n(queries_.data, Index{queries_.count} * width_, rotated_);
+    std::copy_n(facing(), Index{queries_.count} * width_, rotated_);
     for (Index row = 0; row < queries_.count; ++row) {
       float* query = rotated_ + row * width_;
       rotate<Shape::kRow>(as_vectors(query), width_, 1 / kHeadroom);
@@ -163,9 +178,9 @@ class LogitReader {
       for (int i = 0; i < rows * kPageVectors; ++i) logits[i] = tanh(logits[i] * (1 / cap)) * cap;
     }
     for (int r = 0; r < rows; ++r) {
-      const auto begin = static_cast<float>(page.count_before(queries_.oldest[row + r]));
+      const auto begin = static_cast<float>(page.slot_reaching(queries_.oldest[row + r]));
       const auto end =
-          static_cast<float>(page.count_before(std::int64_t{queries_.newest[row + r]} + 1));
+          static_cast<float>(page.slot_reaching(std::int64_t{queries_.newest[row + r]} + 1));
       for (int v = 0; v < kPageVectors; ++v) {
         Floats& logit = logits[r * kPageVectors + v];
         logit = slots_of(v) >= begin ? logit : splat(-kInfinity);
@@ -176,10 +191,12 @@ class LogitReader {
 
   const QueryRows& queries_;
   int width_;
+  std::int32_t turn_ = 0;  // Of the current page.
   bool queries_rounded_ = false;
   bool irregular_ = false;  // The current block needs a cap or a mask.
   Prefetcher& prefetcher_;
   SealedSide keys_;
+  float* turned_;   // [count][width]
   float* rotated_;  // [count][width]
   ByteRows rounded_;
 };

@@ -37,10 +37,10 @@ void fold_weights(const Floats* numerators, Index pages, int rows, const float* 
 /// Finishes a block's logits in place, and keeps each row's largest.
 struct LogitKeeper {
   template <int kRows>
-  [[gnu::noinline]] void strip(int first, const PageView& page, int block_row, Floats* block) {
+  [[gnu::noinline]] void strip(int first, const PageView& page, Floats* block) {
     Floats* products = block + first * kPageVectors;
     Floats logits[kRows * kPageVectors];
-    reader.finish<kRows>(page, block_row + first, products, logits);
+    reader.finish<kRows>(page, first, products, logits);
     copy_vectors<kRows * kPageVectors>(logits, products);
     TIGHTKV_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -56,21 +56,28 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
            Reduction reduction, float* weights) {
   Scratch scratch;
   Prefetcher prefetcher;
-  LogitReader reader(format, queries, prefetcher, scratch);
   auto* logits = scratch.take<Floats>(pages.size() * kWeighRows * kPageVectors);
   for (int row = 0; row < queries.count; row += kWeighRows) {
     const int rows = std::min(kWeighRows, queries.count - row);
+    const QueryRows few{queries.data + Index{row} * format.keys.width,
+                        rows,
+                        queries.oldest + row,
+                        queries.newest + row,
+                        queries.softcap,
+                        queries.rope};
+    Scratch own;
+    LogitReader reader(format, few, prefetcher, own);
     Floats tops[kWeighRows];
     std::fill_n(tops, kWeighRows, splat(-kInfinity));
     LogitKeeper keeper{reader, tops};
     Index seen = 0;
-    for (; seen < std::ssize(pages) && reader.any_sees(pages[seen], row, rows); ++seen) {
+    for (; seen < std::ssize(pages) && reader.any_sees(pages[seen], 0, rows); ++seen) {
       if (seen + 1 < std::ssize(pages)) prefetcher.aim_at_keys(format, pages[seen + 1]);
       const PageView page(format, pages[seen]);
       Floats* block = logits + seen * kWeighRows * kPageVectors;
       reader.open(page);
-      reader.multiply(page, row, rows, block);
-      for_each_strip(keeper, 0, rows, page, row, block);
+      reader.multiply(page, 0, rows, block);
+      for_each_strip(keeper, 0, rows, page, block);
     }
     float shares[kWeighRows]{};
     for (Index r = 0; r < rows; ++r) {

@@ -15,7 +15,7 @@ bool intact(const LayerConfig& config, const Layer& layer, const Lane& lane) {
     if (page.first != next || page.last - page.first + 1 != page.count) return false;
     next += page.count;
   }
-  return next == layer.length;
+  return next == layer.length && !layer.edited;
 }
 
 /// Whether `test(config, layer, lane)` is true of any lane.

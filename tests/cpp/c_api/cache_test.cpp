@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "c_api/status.h"
@@ -213,6 +214,51 @@ TEST_F(CApi, RefusesBadOptions) {
   layer.size = 0;
   EXPECT_TRUE(fails(tkv_cache_create(&options, &cache), "initialize it with its TKV_*_INIT"));
   EXPECT_EQ(cache, nullptr);
+}
+
+TEST_F(CApi, TakesStructsFromTheFirstReleasesHeader) {
+  // Back to back, so that what follows each one's last field is not zero.
+  constexpr std::size_t kLayerBytes = 72;
+  layer.size = kLayerBytes;
+  alignas(tkv_layer_options) std::array<std::byte, 2 * kLayerBytes> layers{};
+  std::memcpy(layers.data(), &layer, kLayerBytes);
+  std::memcpy(layers.data() + kLayerBytes, &layer, kLayerBytes);
+  options.layers = reinterpret_cast<const tkv_layer_options*>(layers.data());
+  options.layer_count = 2;
+  open();
+  tkv_attend_options how = TKV_ATTEND_OPTIONS_INIT;
+  how.size = 48;
+  how.chunk = -5;
+  EXPECT_TRUE(ok(attend(Step(0, 10, shape), &how)));
+  EXPECT_TRUE(fails(tkv_sequence_remove(sequence, 0, 1, true), "layer 0 has no rope"));
+  how.size = sizeof how;
+  EXPECT_TRUE(fails(attend(Step(0, 10, shape), &how), "chunk is -5"));
+}
+
+TEST_F(CApi, RemovesMasksAndReadsRangesAsCppDoes) {
+  layer.no_rope = 1;
+  open();
+  LayerOptions cpp = shape;
+  cpp.rope = Rope::none();
+  Sequence twin = Cache({.layers = {cpp}}).sequence();
+  tkv_attend_options how = TKV_ATTEND_OPTIONS_INIT;
+  how.chunk = 70;
+  how.threads = 1;
+  how.non_causal = 1;
+  const Step step(0, 200, cpp);
+  ASSERT_TRUE(ok(attend(step, &how)));
+  EXPECT_EQ(step.out.data,
+            Step(step).attend(twin, 0, {.causal = false, .threads = 1, .chunk = 70}));
+
+  ASSERT_TRUE(ok(tkv_sequence_remove(sequence, 20, 50, true)));
+  ASSERT_TRUE(ok(tkv_sequence_remove(sequence, 0, 5, false)));
+  EXPECT_EQ(length(sequence), 170);
+  Array values(30, 2, 48), expected = values;
+  twin.read_range(0, 50, std::nullopt, expected.out());
+  const tkv_tensor v = tensor(values);
+  ASSERT_TRUE(ok(tkv_sequence_read_range(sequence, 0, 20, nullptr, &v)));
+  EXPECT_EQ(values.data, expected.data);
+  EXPECT_TRUE(fails(tkv_sequence_read_range(sequence, 0, 0, nullptr, &v), "holds only 25"));
 }
 
 TEST_F(CApi, TakesStructsFromALaterHeaderUnlessTheySetItsNewFields) {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engines/common/arrays.h"
+#include "arrays/addressing.h"
 #include "tightkv/ops.h"
 
 namespace tightkv::test {

@@ -15,7 +15,8 @@ namespace tightkv::test {
 struct ModelToken {
   std::int64_t position;
   std::vector<float> key, value;
-  bool aged = false;  // Has been older than `recent`, so it may be compressed.
+  bool aged = false;      // Has been older than `recent`, so it may be compressed.
+  bool outlived = false;  // Has been so far behind the window that it may be freed.
 };
 
 using ModelLane = std::vector<ModelToken>;
@@ -35,7 +36,11 @@ struct ModelLayer {
     length += step.k.tokens;
     greatest_length = std::max(greatest_length, length);
     for (ModelLane& lane : lanes) {
-      for (ModelToken& token : lane) token.aged = token.aged || !always_stays(token);
+      for (ModelToken& token : lane) {
+        token.aged = token.aged || !always_stays(token);
+        token.outlived = token.outlived || (options->window && !is_sink(token) &&
+                                            length - token.position > *options->window + 64);
+      }
     }
   }
 
@@ -43,6 +48,33 @@ struct ModelLayer {
     length = std::min(length, new_length);
     for (ModelLane& lane : lanes) {
       std::erase_if(lane, [&](const ModelToken& token) { return token.position >= length; });
+    }
+  }
+
+  void remove(std::int64_t start, std::int64_t stop, bool close_gap) {
+    stop = std::min(stop, length);
+    if (start >= stop) return;
+    for (ModelLane& lane : lanes) {
+      std::erase_if(lane, [&](const ModelToken& token) {
+        return token.position >= start && token.position < stop;
+      });
+    }
+    if (!close_gap) return;
+    turn(stop, length, start - stop);
+    for (ModelLane& lane : lanes) {
+      for (ModelToken& token : lane) token.position -= token.position >= stop ? stop - start : 0;
+    }
+    length -= stop - start;
+    greatest_length -= stop - start;
+  }
+
+  void turn(std::int64_t start, std::int64_t stop, std::int64_t by) {
+    moved = true;
+    for (ModelLane& lane : lanes) {
+      for (ModelToken& token : lane) {
+        if (token.position >= start && token.position < stop)
+          turn_row(*options->rope, by, token.key.data());
+      }
     }
   }
 
@@ -69,16 +101,18 @@ struct ModelLayer {
   std::vector<ModelLane> lanes;
   std::int64_t length = 0;
   std::int64_t greatest_length = 0;
+  bool moved = false;  // Keys may have been turned, and the window may reach what it has freed.
 };
 
 using Model = std::vector<ModelLayer>;
 
 /// The inputs are exact in every dtype. Eviction may round a token twice, and a single token may be
-/// unlucky; any other token's row would be off by about 1.4.
+/// unlucky; any other token's row would be off by about 1.4. A turned key is rounded to its dtype.
 inline bool agrees(const ModelToken& token, std::span<const float> given, const float* stored,
-                   Format format) {
+                   Format format, bool turned) {
   if (std::equal(given.begin(), given.end(), stored)) return true;
   const double error = relative_error(std::span(stored, given.size()), given);
+  if (turned && error < 0.004) return true;
   const double usual = kFormatCases.at(static_cast<std::size_t>(format)).usual_error;
   return token.aged && format != Format::kExact && error < std::min(4 * usual, 1.3);
 }
@@ -92,9 +126,12 @@ inline void check_layer(const Sequence& sequence, int index, const ModelLayer& l
     std::size_t i = 0;
     for (const ModelToken& token : layer.lanes[head]) {
       if (!layer.is_visible(token)) continue;
-      ASSERT_TRUE(i < real.positions.size() && real.positions[i] == token.position &&
-                  agrees(token, token.key, &real.keys[i * token.key.size()], key_format) &&
-                  agrees(token, token.value, &real.values[i * token.value.size()], value_format))
+      const bool held = i < real.positions.size() && real.positions[i] == token.position;
+      if (!held && layer.moved && token.outlived) continue;
+      ASSERT_TRUE(
+          held &&
+          agrees(token, token.key, &real.keys[i * token.key.size()], key_format, layer.moved) &&
+          agrees(token, token.value, &real.values[i * token.value.size()], value_format, false))
           << "layer " << index << ", head " << head << ", position " << token.position;
       ++i;
     }

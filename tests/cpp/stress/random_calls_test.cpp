@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <functional>
 
+#include "cache/moved_keys.h"
+#include "cache/state.h"
 #include "stress/model.h"
 
 namespace tightkv::test {
@@ -62,7 +64,9 @@ class Walk {
                          .value_format = kFormatCases[below(kFormatCases.size())].format,
                          .recent = one_of({0, 8, 70}),
                          .sinks = one_of({0, 4}),
-                         .rope = Rope{{1, 0.1, 0.01}}};
+                         .rope = below(5) == 0
+                                     ? Rope::none()
+                                     : Rope{{1, 0.7, 0.3, 0.1, 0.01, 2, 0.5, 0.2}, below(2) == 0}};
       if (below(4) == 0) layer.window = one_of({1, 30, 100});
       options.layers.push_back(layer);
     }
@@ -81,8 +85,11 @@ class Walk {
   }
 
   void act(Subject& subject) {
-    const int roll = below(100);
+    const int roll = below(120);
     const int layer = below(2);
+    if (roll >= 117) return read_range(subject, layer);
+    if (roll >= 114) return turn_keys(subject, layer);
+    if (roll >= 100) return remove(subject);
     if (roll < 50 && subject.model[layer].length < 500) return grow(subject, layer);
     if (roll < 64) return go_back(subject);
     if (roll < 70) return evict_by_policy(subject);
@@ -119,8 +126,11 @@ class Walk {
     if (layer.length != 0 && (tokens > 70 || below(4) == 0)) {
       subject.sequence.append(index, step.k.in(), step.v.in());
     } else {
-      const auto expected = expected_output(subject.sequence, *layer.options, step, index);
-      const double error = relative_error(step.attend(subject.sequence, index), expected);
+      AttendOptions how{.causal = below(4) != 0};
+      if (below(4) == 0) how.chunk = one_of({5, 64, 100});
+      if (below(4) == 0) how.threads = 1 + below(2);
+      const auto expected = expected_output(subject.sequence, *layer.options, step, index, how);
+      const double error = relative_error(step.attend(subject.sequence, index, how), expected);
       ASSERT_LT(error, 0.08);  // The 2% holds on average; one short query strays further.
       squared_error_ += error * error;
       ++attends_;
@@ -144,6 +154,59 @@ class Walk {
     }
     for (ModelLayer& layer : subject.model) layer.truncate(length);
     follow_budget(subject);
+  }
+
+  /// Short or long, and often at the start, among the sinks.
+  std::pair<std::int64_t, std::int64_t> range_within(std::int64_t length) {
+    const std::int64_t start =
+        below(std::min(length, one_of<std::int64_t>({6, length, length})) + 1);
+    return {start, start + below(std::min(length - start, one_of<std::int64_t>({3, 20, 150})) + 1)};
+  }
+
+  void remove(Subject& subject) {
+    const auto [start, stop] =
+        range_within(std::max(subject.model[0].length, subject.model[1].length));
+    const bool close_gap = below(3) != 0;
+    subject.sequence.remove(start, stop, close_gap);
+    for (ModelLayer& layer : subject.model) layer.remove(start, stop, close_gap);
+  }
+
+  void turn_keys(Subject& subject, int index) {
+    const auto [start, stop] = range_within(subject.model[index].length);
+    const std::int64_t by = below(2000) - 1000;
+    detail::turn_keys(subject.sequence, index, start, stop, by);
+    subject.model[index].turn(start, stop, by);
+  }
+
+  /// It gives what `read` does, if every head holds the range, and refuses if one does not.
+  void read_range(const Subject& subject, int index) {
+    const LayerOptions& layer = *subject.model[index].options;
+    if (layer.window) return;
+    const auto [start, stop] = range_within(subject.model[index].length);
+    Step expected(0, static_cast<int>(stop - start), layer);
+    std::int64_t found = 0;
+    for (int head = 0; head < layer.kv_heads; ++head) {
+      const Tokens lane = subject.sequence.read(index, head);
+      for (std::int64_t i = 0; i < std::ssize(lane.positions); ++i) {
+        const std::int64_t row = lane.positions[i] - start;
+        if (row < 0 || row >= stop - start) continue;
+        std::copy_n(&lane.keys[i * expected.k.dim], expected.k.dim, expected.k.row(row, head));
+        std::copy_n(&lane.values[i * expected.v.dim], expected.v.dim, expected.v.row(row, head));
+        ++found;
+      }
+    }
+    Step actual(1, static_cast<int>(stop - start), layer);
+    const std::int64_t from = start;
+    const auto read = [&] {
+      subject.sequence.read_range(index, from, actual.k.out(), actual.v.out());
+    };
+    if (found != (stop - start) * layer.kv_heads) {
+      ASSERT_THROW(read(), std::invalid_argument);
+      return;
+    }
+    read();
+    ASSERT_EQ(actual.k.data, expected.k.data);
+    ASSERT_EQ(actual.v.data, expected.v.data);
   }
 
   /// Takes the policy's word for who survived. Returns the mean tokens held by a head.
@@ -229,6 +292,9 @@ class Walk {
   }
 
   void save_and_load(Subject& subject) {
+    for (const detail::Layer& layer : detail::Access::state(subject.sequence).layers) {
+      if (layer.edited) return;
+    }
     const std::vector<std::byte> snapshot = subject.sequence.to_bytes();
     subject.sequence = cache_.from_bytes(snapshot);
     ASSERT_EQ(subject.sequence.to_bytes(), snapshot);

@@ -1,0 +1,2 @@
+# vLLM's operations on its own pools. They use those of ../ops.
+tightkv_engine(vllm)

@@ -1,0 +1,112 @@
+#include "cache/edits.h"
+
+#include "cache/config.h"
+#include "cache/eviction.h"
+#include "cache/moved_keys.h"
+#include "cache/one_layer.h"
+#include "common/errors.h"
+#include "lanes/cut.h"
+
+namespace tightkv::detail {
+namespace {
+
+void check_within(std::string_view verb, const PositionRange& range, std::int64_t length) {
+  if (range.start < 0 || range.start > range.stop || range.stop > length) {
+    refuse("cannot ", verb, " from start ", range.start, " to stop ", range.stop,
+           " in a sequence of length ", length, "; pass 0 <= start <= stop <= ", length);
+  }
+}
+
+void check_rope_known(std::string_view action, const LayerRef& ref, int layer) {
+  if (ref.config.rope) return;
+  refuse(action, " moves keys by the model's RoPE, but layer ", layer, " has no rope; ",
+         "make the cache with rope, which is Rope.none() for a layer without RoPE");
+}
+
+/// A layer that is behind the others loses as much of the range as it has seen.
+void remove_in(Transaction& transaction, SequenceState& sequence, int layer, PositionRange range,
+               bool closing) {
+  const LayerRef ref = sequence.layer(layer);
+  if (closing) check_rope_known("close_gap", ref, layer);
+  range.stop = std::min(range.stop, ref.layer.length);
+  if (range.size() <= 0) return;
+  cut_range(transaction, ref, range);
+  if (!closing) return;
+  close_gap(transaction, ref, range);
+  sequence.cache->policy.close_gap(ref, range);
+}
+
+}  // namespace
+
+void truncate_layers(SequenceState& sequence, std::int64_t length) {
+  Pool& pool = sequence.cache->runtime.pool;
+  Transaction transaction(pool);
+  for (int i = 0; i < std::ssize(sequence.layers); ++i) {
+    const LayerRef ref = sequence.layer(i);
+    if (ref.layer.length <= length) continue;
+    if (length > ref.config.sinks && !window_intact(ref, length - 1)) {
+      refuse("cannot go back to length ", length, ", because the window of layer ", i,
+             " has freed tokens that it needs; go back to ", ref.layer.horizon + ref.config.window,
+             " at the least, or fork before going on");
+    }
+    cut_tail(transaction, ref, length);
+  }
+  enforce_budget(transaction, sequence);
+  transaction.commit();
+  pool.trim();
+}
+
+void remove_range(SequenceState& sequence, const PositionRange& range, bool closing) {
+  check_within("remove", range, sequence.length());
+  Pool& pool = sequence.cache->runtime.pool;
+  Transaction transaction(pool);
+  for (int layer = 0; layer < std::ssize(sequence.layers); ++layer) {
+    remove_in(transaction, sequence, layer, range, closing);
+  }
+  transaction.commit();
+  if (closing) {
+    std::vector<std::int64_t>& positions = sequence.protected_positions;
+    std::erase_if(positions, [&](std::int64_t at) { return at >= range.start && at < range.stop; });
+    for (std::int64_t& position : positions) position = range.closed(position);
+  }
+  pool.trim();
+}
+
+void remove_from_layer(Sequence& sequence, int layer, std::int64_t start, std::int64_t stop,
+                       bool closing) {
+  const LockedSequence self(sequence);
+  const LayerRef ref = self->layer(layer);
+  check_within("remove", {start, stop}, ref.layer.length);
+  Transaction transaction(ref.runtime.pool);
+  remove_in(transaction, *self, layer, {start, stop}, closing);
+  transaction.commit();
+  ref.runtime.pool.trim();
+}
+
+void adopt_rope(const Cache& cache, int layer, const Rope& rope) {
+  CacheState& state = *Access::state(cache);
+  const LayerConfig& config = state.config(layer);
+  check_rope(rope, config.format.keys.dim, message(" of layer ", layer));
+  if (config.rope) {
+    if (config.rope->inv_freq == rope.inv_freq && config.rope->interleaved == rope.interleaved)
+      return;
+    refuse("layer ", layer, " already has another rope, of ", config.rope->inv_freq.size(),
+           " frequencies, by which keys may have moved; make a new cache for this one");
+  }
+  Rope copy = rope;
+  state.layers[layer].rope = rope;
+  state.options.layers[layer].rope = std::move(copy);
+}
+
+void turn_keys(Sequence& sequence, int layer, std::int64_t start, std::int64_t stop,
+               std::int64_t by) {
+  const LockedSequence self(sequence);
+  const LayerRef ref = self->layer(layer);
+  check_within("turn keys", {start, stop}, ref.layer.length);
+  check_rope_known("turn_keys", ref, layer);
+  Transaction transaction(ref.runtime.pool);
+  turn_range(transaction, ref, {start, stop}, by);
+  transaction.commit();
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,14 @@
+// The calls that take tokens back, or out of the middle. Their sequence is locked and open.
+#pragma once
+
+#include <cstdint>
+
+#include "cache/state.h"
+
+namespace tightkv::detail {
+
+void truncate_layers(SequenceState& sequence, std::int64_t length);
+
+void remove_range(SequenceState& sequence, const PositionRange& range, bool closing);
+
+}  // namespace tightkv::detail

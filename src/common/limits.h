@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace tightkv::detail {
+
+/// Positions are stored in 32 bits.
+inline constexpr std::int64_t kMaxLength = std::numeric_limits<std::int32_t>::max();
+
+inline constexpr int kMaxLayers = 1 << 12;
+inline constexpr int kMaxHeads = 1 << 12;
+inline constexpr int kMaxThreads = 1 << 10;
+
+}  // namespace tightkv::detail

@@ -1,0 +1,54 @@
+// Moving rows that RoPE has embedded. Attention does so for every run of pages with a turn of its
+// own, where the standard library's sines would cost more than the pages. These loops vectorize.
+
+/// The sine of pi * `x`, and the cosine, for `x` within [-1/2, 1/2]: Taylor series, good to 1e-7.
+TIGHTKV_INLINE float sin_pi(float x) {
+  const float y = x * x;
+  return x *
+         (3.14159265F +
+          y * (-5.16771278F + y * (2.55016404F + y * (-0.599264529F +
+                                                      y * (0.0821458866F + y * -0.00737043095F)))));
+}
+
+TIGHTKV_INLINE float cos_pi(float x) {
+  const float y = x * x;
+  return 1 + y * (-4.93480220F +
+                  y * (4.05871213F +
+                       y * (-1.33526277F +
+                            y * (0.235330630F + y * (-0.0258068914F + y * 0.00192957431F)))));
+}
+
+template <Index kStride>
+TIGHTKV_INLINE void turn_pairs(float* firsts, float* seconds, const float* cosines,
+                               const float* sines, Index pairs) {
+  for (Index i = 0; i < pairs; ++i) {
+    const float x = firsts[i * kStride];
+    const float y = seconds[i * kStride];
+    firsts[i * kStride] = x * cosines[i] - y * sines[i];
+    seconds[i * kStride] = x * sines[i] + y * cosines[i];
+  }
+}
+
+void turn(const Rope& rope, std::int64_t by, float* rows, int count, int width) {
+  constexpr double kRounder = 0x1.8p52;  // Adding it leaves a double no fraction.
+  const double* frequencies = rope.inv_freq.data();
+  const Index pairs = std::ssize(rope.inv_freq);
+  const double circles_per_radian = static_cast<double>(by) / (2 * std::numbers::pi);
+  alignas(64) float cosines[kMaxHeadDim / 2];
+  alignas(64) float sines[kMaxHeadDim / 2];
+  for (Index i = 0; i < pairs; ++i) {
+    // Whole circles go while the angle is still a double. The series then give half of the rest.
+    const double circles = frequencies[i] * circles_per_radian;
+    const auto rest = static_cast<float>(circles - ((circles + kRounder) - kRounder));
+    const float half_sine = sin_pi(rest);
+    cosines[i] = 1 - 2 * half_sine * half_sine;
+    sines[i] = 2 * half_sine * cos_pi(rest);
+  }
+  for (float* row = rows; row != rows + Index{count} * width; row += width) {
+    if (rope.interleaved) {
+      turn_pairs<2>(row, row + 1, cosines, sines, pairs);
+    } else {
+      turn_pairs<1>(row, row + pairs, cosines, sines, pairs);
+    }
+  }
+}

@@ -1,0 +1,89 @@
+#include "lanes/attend.h"
+
+#include "attention/driver.h"
+#include "lanes/rope.h"
+
+namespace tightkv::detail {
+namespace {
+
+/// A block has one head, so it reads one lane.
+class LaneSource final : public PageSource {
+ public:
+  LaneSource(const Kernels& kernels, const LayerConfig& config,
+             std::span<const Layer* const> layers)
+      : kernels_(kernels), config_(config), layers_(layers) {}
+
+  [[nodiscard]] Workload workload(const RowBlock& block) const override {
+    // Reading a page costs about what four rows do, and floats cost three times what codes do.
+    const LaneFormat& format = config_.format;
+    return {pages_seen(block).size(), std::int64_t{block.rows + 4} *
+                                          (format.keys.width + format.values.width) *
+                                          (format.seals() ? 1 : 3)};
+  }
+
+  void accumulate(const RowBlock& block, std::size_t begin, std::size_t end,
+                  std::span<const HeadRows> heads) const override {
+    const auto& [queries, state] = heads.front();
+    const QueryRows rows = queries.for_kernels(config_.rotary());
+    kernels_.attend(config_.format, pages_seen(block).subspan(begin, end - begin), rows, state);
+    if (!block.queries->mask.sets_sinks_apart() || begin != 0) return;
+    if (config_.shift_sinks) turn_towards_sinks(queries);
+    for (int i = 0; i < block.rows; ++i) {
+      queries.set_sight(i, block.queries->sinks_sight(block.first_row + i));
+    }
+    const Lane& lane = lane_of(block);
+    kernels_.attend(config_.format, std::span(lane.pages).first(pages_before(lane, config_.sinks)),
+                    rows, state);
+  }
+
+  [[nodiscard]] bool sees_a_token(const RowBlock& block, std::int64_t row) const override {
+    const auto holds_any = [&](const Sight& sight) {
+      return count_held(config_.format, lane_of(block), {sight.oldest, sight.newest + 1}) != 0;
+    };
+    const Queries& queries = *block.queries;
+    return holds_any(queries.sight(row)) ||
+           (queries.mask.sets_sinks_apart() && holds_any(queries.sinks_sight(row)));
+  }
+
+ private:
+  [[nodiscard]] const Lane& lane_of(const RowBlock& block) const {
+    return layers_[block.sequence]->lanes[block.first_head];
+  }
+
+  [[nodiscard]] std::span<const Page> pages_seen(const RowBlock& block) const {
+    const Lane& lane = lane_of(block);
+    const Sight sight = block.sight();
+    const std::size_t begin = page_reaching(lane, sight.oldest);
+    const std::size_t end = std::max(pages_before(lane, sight.newest + 1), begin);
+    return std::span(lane.pages).subspan(begin, end - begin);
+  }
+
+  /// Moving the sinks up to the window is the same as moving the query back by as much.
+  void turn_towards_sinks(const LoadedQueries& queries) const {
+    Scratch scratch;
+    Turn turn{};
+    for (int row = 0; row < queries.count; ++row) {
+      if (row == 0 || queries.oldest[row] != queries.oldest[row - 1]) {
+        const std::int64_t gap = queries.oldest[row] - config_.sinks;
+        turn = Turn::by(*config_.rope, -static_cast<double>(gap), scratch);
+      }
+      turn.apply(queries.row(row));
+    }
+  }
+
+  const Kernels& kernels_;
+  const LayerConfig& config_;
+  std::span<const Layer* const> layers_;
+};
+
+}  // namespace
+
+void attend_lanes(Runtime& runtime, const LayerConfig& config, std::span<const Layer* const> layers,
+                  std::span<const Queries> queries, const SoftmaxOutput& output) {
+  Scratch scratch;
+  run_attention(runtime.kernels, runtime.executor,
+                plan_blocks(queries, config.heads, PageOrder::kByHead, scratch),
+                LaneSource(runtime.kernels, config, layers), output);
+}
+
+}  // namespace tightkv::detail
