@@ -133,10 +133,10 @@ void AttentionNode::forget_unused_cells(CellCache& cache) const {
   }
 }
 
-void AttentionNode::attend(CellCache& cache, int threads) const {
+void AttentionNode::attend(CellCache& cache, MaskId mask_id, int threads) const {
   AttendOptions options = options_;
   options.threads = threads;
-  cache.attend(layer_, q_, out_, options);
+  cache.attend(layer_, mask_id, q_, out_, options);
 }
 
 }  // namespace tightkv::llama

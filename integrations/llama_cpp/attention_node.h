@@ -28,7 +28,7 @@ class AttentionNode {
   /// llama.cpp attends up to the last cell in use, so any after it are free.
   void forget_unused_cells(CellCache& cache) const;
 
-  void attend(CellCache& cache, int threads) const;
+  void attend(CellCache& cache, MaskId mask_id, int threads) const;
 
  private:
   [[nodiscard]] Cell first_cell(std::int64_t stream) const;

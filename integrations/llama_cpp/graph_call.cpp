@@ -77,11 +77,12 @@ class GraphCall {
  private:
   struct Attention {
     Attention(GraphCall& graph_call, Team& own_team, CellCache& own_cache,
-              const AttentionNode& parsed, ggml::Tensor& original)
+              const AttentionNode& parsed, MaskId mask_id, ggml::Tensor& original)
         : call(graph_call),
           team(own_team),
           cache(own_cache),
           node(parsed),
+          mask(mask_id),
           substitution(call.host_, original, {&Attention::run, ggml::kAllThreads, this}) {}
 
     /// Every thread of ggml comes here.
@@ -89,7 +90,7 @@ class GraphCall {
       Attention& self = *static_cast<Attention*>(argument);
       if (thread != 0) return self.team.help(self.finished);
       try {
-        if (!self.call.failure_) self.node.attend(self.cache, threads);
+        if (!self.call.failure_) self.node.attend(self.cache, self.mask, threads);
       } catch (...) {
         self.call.failure_ = std::current_exception();
       }
@@ -102,6 +103,7 @@ class GraphCall {
     Team& team;
     CellCache& cache;
     AttentionNode node;
+    MaskId mask;
     Substitution substitution;
     std::atomic<bool> finished{false};
   };
@@ -146,9 +148,11 @@ class GraphCall {
     for (ggml::Tensor* node : use.nodes) {
       if (is_write(*node)) {
         rounds.write(cache, host_, *node, member_of(node)->part);
-      } else if (const AttentionNode attention(*node);
-                 rounds.attend(cache, host_, attention, nodes_)) {
-        use.attentions.emplace_back(*this, takeover.team, cache, attention, *node);
+        continue;
+      }
+      const AttentionNode attention(*node);
+      if (const auto mask = rounds.attend(cache, host_, attention, nodes_)) {
+        use.attentions.emplace_back(*this, takeover.team, cache, attention, *mask, *node);
       }
     }
     if (!cache.planned()) use.attentions.clear();

@@ -56,7 +56,7 @@ void Rounds::begin(CellCache& cache) {
   written_.clear();
   layers_written_.assign(cache.cells().layers(), false);
   attended_.clear();
-  mask_ = nullptr;
+  masks_.clear();
   settled_before_ = cache.settled_batches();
   open_ = true;
 }
@@ -73,28 +73,36 @@ void Rounds::write(CellCache& cache, const ggml::Host& host, const ggml::Tensor&
   if (part.side == kKeys) layers_written_[part.layer] = true;
 }
 
-bool Rounds::attend(CellCache& cache, const ggml::Host& host, const AttentionNode& attention,
-                    std::span<ggml::Tensor* const> nodes) {
+std::optional<MaskId> Rounds::attend(CellCache& cache, const ggml::Host& host,
+                                     const AttentionNode& attention,
+                                     std::span<ggml::Tensor* const> nodes) {
   cache.serve(attention.layer(), attention.shape());
-  // A draft model may attend to its target's cache, and write nothing.
+  // A draft model may attend to its target's cache in rounds of its own, which write nothing.
   const bool settled = cache.settled_batches() != settled_before_;
-  const bool repeats =
-      std::find(attended_.begin(), attended_.end(), attention.node()) != attended_.end();
-  if (!open_ || repeats || (settled && (attention.mask() != mask_ || !cache.planned())))
-    begin(cache);
-  attended_.push_back(attention.node());
-
-  if (mask_ == nullptr) {
-    mask_ = attention.mask();
+  const bool repeats = std::count(attended_.begin(), attended_.end(), attention.node()) != 0;
+  if (!open_ || repeats || (settled && !cache.planned())) begin(cache);
+  if (cache.planned() && !masks_.contains(attention.mask())) {
+    if (const auto mask = cache.add_mask(attention.masks(host, nodes))) {
+      masks_[attention.mask()] = *mask;
+    } else if (settled) {
+      begin(cache);
+    } else {
+      throw Unservable("their masks differ");
+    }
+  }
+  if (masks_.empty()) {
+    masks_[attention.mask()] = MaskId::kPlanned;
     attention.forget_unused_cells(cache);
     const bool own_cells = std::ssize(written_) == attention.queries();
     cache.plan(attention.masks(host, nodes), own_cells ? written_ : std::span<const Cell>());
-  } else if (attention.mask() != mask_) {
-    throw Unservable("their masks differ");
   }
-  if (!cache.planned()) cache.stage_everything();
-  attends_in_piece_ = attends_in_piece_ || cache.planned();
-  return cache.planned();
+  attended_.push_back(attention.node());
+  if (!cache.planned()) {
+    cache.stage_everything();
+    return std::nullopt;
+  }
+  attends_in_piece_ = true;
+  return masks_[attention.mask()];
 }
 
 void Rounds::expose(CellCache& cache, const char* op_name) {

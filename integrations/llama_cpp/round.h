@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,9 +27,10 @@ class Rounds {
   /// A SET_ROWS node.
   void write(CellCache& cache, const ggml::Host& host, const ggml::Tensor& node, Part part);
 
-  /// Returns whether the cache computes the node. If not, every token is staged for ggml.
-  bool attend(CellCache& cache, const ggml::Host& host, const AttentionNode& attention,
-              std::span<ggml::Tensor* const> nodes);
+  /// Returns nothing if ggml is to compute the node after all, and then every token is staged.
+  std::optional<MaskId> attend(CellCache& cache, const ggml::Host& host,
+                               const AttentionNode& attention,
+                               std::span<ggml::Tensor* const> nodes);
 
   /// An operation that tightkv does not know is about to use the tensors.
   void expose(CellCache& cache, const char* op_name);
@@ -41,7 +44,7 @@ class Rounds {
   std::vector<Cell> written_;
   std::vector<bool> layers_written_;
   std::vector<const void*> attended_;  // Nodes.
-  const ggml::Tensor* mask_ = nullptr;
+  std::map<const ggml::Tensor*, MaskId> masks_;
   std::int64_t settled_before_ = 0;
   bool open_ = false;
   bool attends_in_piece_ = false;

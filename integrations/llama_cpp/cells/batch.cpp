@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "formats/dtype.h"
 
@@ -68,25 +69,67 @@ void Batch::with_queries(std::span<const int> queries, const Tensor& q, const Mu
   for (std::int64_t i = 0; i < count; ++i) copy_query(own_out, i, out, queries[i]);
 }
 
-void Batch::attend(int layer, const Tensor& q, const MutableTensor& out,
-                   const AttendOptions& options) {
-  const bool again = appended_[layer];
-  if (!again) {
-    for (const Step& step : steps_) prepare(layer, step);
-    if (!fused_queries_.empty()) append_and_attend(layer, q, out, options);
+std::optional<MaskId> Batch::add_mask(std::vector<Run> runs) {
+  if (later_masks_.size() == std::numeric_limits<std::underlying_type_t<MaskId>>::max())
+    return std::nullopt;
+  std::vector<Prefix> prefixes;
+  for (Run& run : runs) {
+    std::vector<bool> seen(cells_.size());
+    for (const Cell cell : run.seen) seen.at(cell) = true;
+    const std::size_t before = prefixes.size();
+    for (const Step& step : steps_) {
+      if (const auto length = length_holding(step, seen, run.seen.size())) {
+        prefixes.push_back({step.strand, *length, std::move(run.queries)});
+        break;
+      }
+    }
+    if (prefixes.size() == before) return std::nullopt;
+  }
+  later_masks_.push_back(std::move(prefixes));
+  return static_cast<MaskId>(later_masks_.size());
+}
+
+std::optional<std::int64_t> Batch::length_holding(const Step& step, const std::vector<bool>& seen,
+                                                  std::size_t count) const {
+  const std::vector<Entry>& entries = step.strand->entries;
+  const std::size_t old = std::min(count, entries.size());
+  if (count - old > (settled_ ? 0 : step.appended.size())) return std::nullopt;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (!seen[i < old ? entries[i].cell : step.appended[i - old]]) return std::nullopt;
+  }
+  return (old == 0 ? 0 : entries[old - 1].position + 1) + static_cast<std::int64_t>(count - old);
+}
+
+void Batch::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+                   AttendOptions options) {
+  const bool fusing = !appended_[layer] && mask == MaskId::kPlanned && !fused_queries_.empty();
+  if (!appended_[layer]) {
+    for (const Step& step : steps_)
+      append(layer, step, fusing && fuses(step) ? step.queries.size() : 0);
+    if (fusing) append_and_attend(layer, q, out, options);
     appended_[layer] = true;
   }
-  for (const Step& step : steps_) {
-    if (again || !fuses(step)) attend_only(layer, step, q, out, options);
+  if (mask == MaskId::kPlanned) {
+    for (const Step& step : steps_) {
+      if (fusing && fuses(step)) continue;
+      options.causal = step.causal;
+      attend_only(step.strand->sequence(layer), step.queries, q, out, options);
+    }
+    return;
+  }
+  options.causal = false;
+  for (const Prefix& prefix : later_masks_[static_cast<std::size_t>(mask) - 1]) {
+    Sequence start = prefix.strand->sequence(layer).fork();
+    start.truncate(prefix.length);
+    attend_only(start, prefix.queries, q, out, options);
   }
 }
 
-void Batch::prepare(int layer, const Step& step) {
+void Batch::append(int layer, const Step& step, std::size_t held_back) {
   std::optional<Sequence>& slot = step.strand->sequences[layer];
   Sequence& sequence = slot ? *slot : slot.emplace(pools_.cache(layer).sequence());
   if (sequence.length() > step.strand->length()) sequence.truncate(step.strand->length());
-  std::span<const Cell> rest = step.appended;
-  if (fuses(step)) rest = rest.first(rest.size() - step.queries.size());
+  std::span<const Cell> rest(step.appended.data(), step.appended.size() - held_back);
   while (!rest.empty()) {
     const std::span<const Cell> cells = rest.first(std::min(rest.size(), kCellsPerAppend));
     sequence.append(0, staged_rows({layer, kKeys}, cells), staged_rows({layer, kValues}, cells));
@@ -107,12 +150,10 @@ void Batch::append_and_attend(int layer, const Tensor& q, const MutableTensor& o
   });
 }
 
-void Batch::attend_only(int layer, const Step& step, const Tensor& q, const MutableTensor& out,
-                        AttendOptions options) {
-  const Sequence& sequence = step.strand->sequence(layer);
+void Batch::attend_only(const Sequence& sequence, std::span<const int> queries, const Tensor& q,
+                        const MutableTensor& out, const AttendOptions& options) {
   const std::int64_t length = sequence.length();
-  options.causal = step.causal;
-  with_queries(step.queries, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
+  with_queries(queries, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
     const std::int64_t count = own_q.shape[0];
     if (length == 0) {
       std::memset(own_out.data, 0, sizeof(float) * count * own_out.strides[0]);

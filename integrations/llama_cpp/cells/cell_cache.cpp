@@ -93,10 +93,14 @@ void CellCache::stage(Cell first, Cell stop, PageReader& reader) {
   });
 }
 
-void CellCache::attend(int layer, const Tensor& q, const MutableTensor& out,
+std::optional<MaskId> CellCache::add_mask(std::span<const Mask> masks) {
+  return batch_ ? batch_->add_mask(find_runs(masks, {})) : std::nullopt;
+}
+
+void CellCache::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
                        const AttendOptions& options) {
   if (!batch_) throw std::logic_error("a layer attends before its batch is planned");
-  batch_->attend(layer, q, out, options);
+  batch_->attend(layer, mask, q, out, options);
   // During the first batch, more layers may yet ask to be served.
   if (settled_batches_ != 0 || std::ssize(pools_.layers()) == cells_.layers()) settle();
 }

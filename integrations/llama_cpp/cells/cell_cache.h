@@ -37,7 +37,10 @@ class CellCache {
   /// `written` is as for `find_runs`. Throws Unservable.
   void plan(std::span<const Mask> masks, std::span<const Cell> written);
   [[nodiscard]] bool planned() const { return batch_.has_value(); }
-  void attend(int layer, const Tensor& q, const MutableTensor& out, const AttendOptions& options);
+  /// Nothing, unless the planned batch can serve these masks too.
+  std::optional<MaskId> add_mask(std::span<const Mask> masks);
+  void attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+              const AttendOptions& options);
   void end_batch() noexcept;
   void abandon_batch() noexcept { batch_.reset(); }
 
