@@ -111,7 +111,7 @@ class Context:
             raise AttributeError(method)
         return functools.partial(self._call, "on_context", self.index, method)
 
-    def logits(self, entries):
-        status, logits = self.decode(entries)
+    def logits(self, entries, outputs=None):
+        status, logits = self.decode(entries, outputs)
         assert status == 0, f"llama_decode returned {status}:\n{self.worker.errors()[-2000:]}"
         return logits

@@ -43,13 +43,17 @@ class Context:
             api.llama_model_free(self.model)
             self.context = None
 
-    def decode(self, entries):
-        """Takes (token, sequences) pairs. Returns the status, and each token's logits or None."""
+    def decode(self, entries, outputs=None):
+        """Takes (token, sequences) pairs. Returns the status, and the logits if that is 0.
+
+        `outputs` lists the indices of the tokens whose logits are wanted, by default all.
+        """
+        outputs = range(len(entries)) if outputs is None else outputs
         batch = api.llama_batch_init(len(entries), 0, max(len(seqs) for _, seqs in entries))
         batch.n_tokens = len(entries)
         ends = {seq: self.end(seq) for seq in {seq for _, seqs in entries for seq in seqs}}
         for i, (token, seqs) in enumerate(entries):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, ends[seqs[0]], True
+            batch.token[i], batch.pos[i], batch.logits[i] = token, ends[seqs[0]], i in outputs
             batch.n_seq_id[i] = len(seqs)
             for j, seq in enumerate(seqs):
                 batch.seq_id[i][j] = seq
@@ -58,8 +62,8 @@ class Context:
         api.llama_batch_free(batch)
         if status != 0:
             return status, None
-        shape = len(entries), self.vocabulary
-        return 0, np.ctypeslib.as_array(api.llama_get_logits(self.context), shape).copy()
+        rows = (api.llama_get_logits_ith(self.context, i) for i in outputs)
+        return 0, np.array([np.ctypeslib.as_array(row, (self.vocabulary,)) for row in rows])
 
     def decode_or_abort(self, entries, checks):
         """Aborts once ggml has asked `checks` times. Returns the status and how often it asked."""

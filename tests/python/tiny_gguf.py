@@ -26,6 +26,7 @@ class Model:
     width: int = 128
     heads: int = 4
     kv_heads: int = 2
+    head_dim: int = HEAD_DIM
 
     def random(self, name, *shape, gain=1.0, dtype=np.float16):
         """Keeps the size of what it multiplies, but for `gain`."""
@@ -39,7 +40,7 @@ class Model:
         for name in names:
             self.constant(f"{name}.weight", self.width)
 
-    def start(self, layers, *, kv_heads=None, key=HEAD_DIM, value=HEAD_DIM, norm="output_norm"):
+    def start(self, layers, *, kv_heads=None, key=None, value=None, norm="output_norm"):
         """Returns the prefix of each layer's tensors."""
         self.writer.add_block_count(layers)
         self.writer.add_context_length(65536)
@@ -47,8 +48,8 @@ class Model:
         self.writer.add_feed_forward_length(HIDDEN)
         self.writer.add_head_count(self.heads)
         self.writer.add_head_count_kv(kv_heads or self.kv_heads)
-        self.writer.add_key_length(key)
-        self.writer.add_value_length(value)
+        self.writer.add_key_length(key or self.head_dim)
+        self.writer.add_value_length(value or self.head_dim)
         self.writer.add_layer_norm_rms_eps(1e-6)
         self.norms(norm)
         shape = len(VOCABULARY), self.width
@@ -61,15 +62,15 @@ class Model:
         return [f"blk.{layer}." for layer in range(layers)]
 
     def attention(self, layer, *, query_norm=None):
-        queries, keys = self.heads * HEAD_DIM, self.kv_heads * HEAD_DIM
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.norms(layer + "attn_norm")
         self.random(layer + "attn_q.weight", queries, self.width, gain=SHARPNESS)
         self.random(layer + "attn_k.weight", keys, self.width)
         self.random(layer + "attn_v.weight", keys, self.width)
         self.random(layer + "attn_output.weight", self.width, queries)
         if query_norm:
-            self.constant(layer + "attn_q_norm.weight", HEAD_DIM, query_norm)
-            self.constant(layer + "attn_k_norm.weight", HEAD_DIM)
+            self.constant(layer + "attn_q_norm.weight", self.head_dim, query_norm)
+            self.constant(layer + "attn_k_norm.weight", self.head_dim)
 
     def feed_forward(self, layer, *, gated=True):
         self.norms(layer + "ffn_norm")
@@ -92,6 +93,14 @@ def llama(model):
 def wide(model):
     """A cache of 8 KiB a token in float16, which shows in the resident memory."""
     model.heads = model.kv_heads = 16
+    llama(model)
+
+
+def granite(model):
+    """One cached head of an awkward size, and a scale of its own for attention's logits."""
+    model.heads, model.kv_heads, model.head_dim = 3, 1, 80
+    model.writer.add_attention_scale(0.09)
+    model.writer.add_logit_scale(1.0)
     llama(model)
 
 
@@ -200,6 +209,7 @@ def deepseek2(model):
 MODELS = {
     "llama": ("llama", llama),
     "wide": ("llama", wide),
+    "granite": ("granite", granite),
     "qwen3": ("qwen3", qwen3),
     "gemma2": ("gemma2", gemma2),
     "gpt-oss": ("gpt-oss", gpt_oss),

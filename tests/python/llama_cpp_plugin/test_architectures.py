@@ -1,28 +1,38 @@
 import pytest
 
-from llama_cpp_plugin.twins import LEAVING, SERVING, layers
+from llama_cpp_plugin.twins import LEAVING, SERVING, assert_only_serves, layers
 from tiny_gguf import WINDOW
 
-# The global layers, and then the windowed ones, that have a cache of their own.
-WINDOWED = {"gemma2": ([1, 3], [0, 2]), "gpt-oss": ([1, 3], [0, 2]), "gemma4": ([1, 3], [0, 2])}
+# Layers 0 and 2 have a window. Layers 4 and 5 of gemma4 read the caches of 2 and 3.
+WINDOWED = ["gemma2", "gpt-oss", "gemma4"]
 
 
-def assert_leaves_only_windows(pair, name):
-    full, windowed = WINDOWED[name]
-    assert set(full) <= set(layers(SERVING, pair.ours.lines))
-    assert layers(LEAVING, pair.ours.lines) == windowed
-    assert all(SERVING.match(line) or "sliding window" in line for line in pair.ours.lines)
+def assert_leaves_only_windows(lines):
+    assert {1, 3} <= set(layers(SERVING, lines)), lines
+    assert layers(LEAVING, lines) == [0, 2], lines
+    assert_only_serves([line for line in lines if "sliding window" not in line])
 
 
-@pytest.mark.parametrize(
-    ("name", "served"), [("llama", [0, 1]), ("wide", [0, 1]), ("qwen3", [0, 1]), ("lfm2", [1, 3])]
-)
-def test_prompts_and_single_tokens_match_stock(twins, name, served):
+@pytest.mark.parametrize("name", ["llama", "wide", "granite", "qwen3", "lfm2"])
+def test_prompts_and_single_tokens_match_stock(twins, name):
     pair = twins(name)
     for count in 1, 62, 1, 1, 190, 1, 1, 130:
         pair.feed(count)
     pair.generate(12)
-    assert layers(SERVING, pair.ours.lines) == served
+    assert layers(SERVING, pair.ours.lines) == ([1, 3] if name == "lfm2" else [0, 1])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4"])
+def test_only_some_tokens_have_logits(twins, name, unified):
+    """In layers that write no cache, llama.cpp may then leave the other tokens out."""
+    pair = twins(name, n_seq_max=2, kv_unified=unified, may_leave=True)
+    pair.batch(pair.entries(300), [299])
+    pair.logits(pair.entries(50, [1]), [])
+    for outputs in [39, 79], [3, 4, 20, 70], [60], [0]:
+        pair.batch(pair.entries(40) + pair.entries(40, [1]), outputs)
+    pair.probe(0, 1)
+    check = assert_leaves_only_windows if name in WINDOWED else assert_only_serves
+    check(pair.ours.lines)
 
 
 @pytest.mark.parametrize("swa_full", [False, True])
@@ -36,7 +46,7 @@ def test_a_window_is_served_until_it_slides(twins, name, swa_full):
     pair.generate(30)
     pair.feed(300)  # Without swa_full, the window's cells are now reused.
     pair.probe()
-    assert_leaves_only_windows(pair, name)
+    assert_leaves_only_windows(pair.ours.lines)
 
 
 @pytest.mark.parametrize("name", WINDOWED)
@@ -51,7 +61,7 @@ def test_windowed_slots_are_copied_saved_and_shifted(twins, name, unified):
     pair.copy(2, 1)
     pair.remove(1, 230)
     pair.probe(0, 1, 2)
-    assert_leaves_only_windows(pair, name)
+    assert_leaves_only_windows(pair.ours.lines)
 
 
 def test_hybrid_slots_are_copied_saved_and_reused(twins, unified):

@@ -148,4 +148,4 @@ def test_windowed_and_hybrid_models_go_back_to_checkpoints(model, write, name, l
         assert servers.reused(prompt[:-2] + "#" + write(20), write(16)) > 0
         lines = servers.ours.plugin_lines()
         assert {1, 3} <= set(layers(SERVING, lines))
-        assert layers(LEAVING, lines) == left
+        assert layers(LEAVING, lines) == left, lines

@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "granite", "qwen3"])
 def test_a_full_context_shifts_again_and_again(twins, name):
     pair = twins(name, n_ctx=256)
     for _ in range(4):

@@ -22,7 +22,9 @@ def prompt():
     return words(np.random.default_rng(2), LENGTH)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt-oss", "lfm2", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["llama", "granite", "qwen3", "gemma2", "gpt-oss", "lfm2", "gemma4"]
+)
 def test_one_wrong_token_shows(context, prompt, name):
     stock = context(name, plugin=False)
     expected = after(stock, prompt)
