@@ -4,7 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import methodcaller
 from pathlib import Path
 
@@ -54,7 +54,7 @@ class Speed:
         with started(self.model, _KINDS, self.threads) as processes:
             self._warm_up(processes)
             if depth:
-                yield [self._fill(process, depth, growth) for process in processes]
+                yield self._fill(processes, depth, growth)
             if save:
                 yield self._saving(processes, depth)
             yield self._decoding(processes, depth)
@@ -76,22 +76,18 @@ class Speed:
             for line in process.check_cache():
                 self.note(line)
 
-    def _fill(self, process: Process, depth: int, growth: int) -> Row:
-        """Takes the cache to this depth, and returns the memory that it needs there."""
-        empty = process.call(Session.resident_bytes)
-        with tempfile.TemporaryDirectory(prefix="tightkv-") as folder:
-            state = Path(folder, "state")
-            with started(self.model, [replace(process.kind, format=None)], self.threads) as (
-                stock,
-            ):
-                stock.call(Session.write_tiled_state, depth, state)
-            # A stock cache is resident at its whole capacity, so it is weighed with none to spare.
-            process.call(Session.open, depth + 1)
-            process.call(Session.load_state, state)
-            full = process.call(Session.resident_bytes)
-            process.call(Session.open, depth + 1 + growth)
-            process.call(Session.load_state, state)
-        return Row(Measure.MEMORY, depth, process.kind.name, (full - empty) / 1e6)
+    def _fill(self, processes: Sequence[Process], depth: int, growth: int) -> list[Row]:
+        """Takes the caches to this depth, and returns the memory that each needs there."""
+        sizes = {}
+        for stock in (kind for kind in _KINDS if not kind.format):
+            with tempfile.TemporaryDirectory(prefix="tightkv-") as folder:
+                state = Path(folder, "state")
+                with started(self.model, [stock], self.threads) as (writer,):
+                    writer.call(Session.write_tiled_state, depth, state)
+                for process in processes:
+                    if process.kind == stock or (process.kind.format and stock == F16):
+                        sizes[process] = _restore(process, state, depth, growth)
+        return [Row(Measure.MEMORY, depth, p.kind.name, sizes[p] / 1e6) for p in processes]
 
     def _saving(self, processes: Sequence[Process], depth: int) -> list[Row]:
         for process in processes:
@@ -144,6 +140,18 @@ class Speed:
             return Contestant(process.kind.name, lambda _: turn(process), 0)
 
         return race("llama-cpp", "", [contestant(process) for process in processes], rounds)
+
+
+def _restore(process: Process, state: Path, depth: int, growth: int) -> int:
+    """Returns the resident bytes that the state adds to a nearly empty context's."""
+    empty = process.call(Session.resident_bytes)
+    # A stock cache is resident at its whole capacity, so it is weighed with none to spare.
+    process.call(Session.open, depth + 1)
+    process.call(Session.load_state, state)
+    full = process.call(Session.resident_bytes)
+    process.call(Session.open, depth + 1 + growth)
+    process.call(Session.load_state, state)
+    return full - empty
 
 
 def _tokens_per_turn(process: Process) -> int:
