@@ -11,6 +11,7 @@
 #include "attention_node.h"
 #include "cache_buffer.h"
 #include "report.h"
+#include "shift_nodes.h"
 
 namespace tightkv::llama {
 namespace {
@@ -39,8 +40,11 @@ class Substitution {
 
 class GraphCall {
  public:
-  GraphCall(const ggml::Host& host, ggml::Graph* graph)
-      : host_(host), nodes_(host.graph_nodes(graph), host.graph_n_nodes(graph)) {}
+  GraphCall(const ggml::Host& host, Compute stock, ggml::Backend* backend, ggml::Graph* graph)
+      : host_(host),
+        stock_(stock),
+        backend_(backend),
+        nodes_(host.graph_nodes(graph), host.graph_n_nodes(graph)) {}
 
   ~GraphCall() {
     for (auto& [takeover, use] : uses_) {
@@ -70,7 +74,10 @@ class GraphCall {
   /// Rethrows what a node has thrown.
   void finish() {
     if (failure_) std::rethrow_exception(failure_);
-    for (auto& [takeover, use] : uses_) takeover->announce();
+    for (auto& [takeover, use] : uses_) {
+      if (use.shift) use.cache->shift(use.shift->shift());
+      takeover->announce();
+    }
     succeeded_ = true;
   }
 
@@ -114,6 +121,8 @@ class GraphCall {
     CellCache* cache = nullptr;
     std::vector<ggml::Tensor*> nodes;
     std::deque<Attention> attentions;
+    std::optional<ShiftNodes> shift;
+    std::deque<Substitution> skipped;
   };
 
   void note(ggml::Tensor& node) {
@@ -137,6 +146,16 @@ class GraphCall {
     CellCache& cache = *use.cache;
     Rounds& rounds = takeover.rounds;
     rounds.start_piece();
+    use.shift = ShiftNodes::parse(host_, cache, use.nodes,
+                                  [&](ggml::Graph* graph) { return stock_(backend_, graph); });
+    if (use.shift) {
+      for (ggml::Tensor* node : use.nodes) {
+        use.skipped.emplace_back(
+            host_, *node, ggml::CustomParams{[](ggml::Tensor*, int, int, void*) {}, 1, nullptr});
+      }
+      return;
+    }
+
     // Nodes that tightkv computes would take the rows away from under the others.
     const ggml::Tensor* unknown = nullptr;
     for (const ggml::Tensor* node : use.nodes) {
@@ -159,6 +178,8 @@ class GraphCall {
   }
 
   const ggml::Host& host_;
+  Compute stock_;
+  ggml::Backend* backend_;
   std::span<ggml::Tensor* const> nodes_;
   std::map<Takeover*, Use> uses_;  // So they are always locked in the same order.
   std::exception_ptr failure_;
@@ -169,7 +190,7 @@ class GraphCall {
 
 ggml::Status compute_graph(const ggml::Host& host, Compute stock, ggml::Backend* backend,
                            ggml::Graph* graph) try {
-  GraphCall call(host, graph);
+  GraphCall call(host, stock, backend, graph);
   call.prepare();
   const ggml::Status status = stock(backend, graph);
   if (status == ggml::kSuccess) call.finish();

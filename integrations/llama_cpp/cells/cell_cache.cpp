@@ -189,6 +189,16 @@ void CellCache::share_stream(int from, int to) {
   copied_streams_ = {from, to};
 }
 
+void CellCache::shift(const KeyShift& shift) {
+  begin_change();
+  try {
+    shift.apply(strands_, cells_, pools_);
+  } catch (...) {
+    forget(0, cells_.size());
+    throw;
+  }
+}
+
 void CellCache::stage_everything() {
   begin_change();
   if (!strands_.empty()) {

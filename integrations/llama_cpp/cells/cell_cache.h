@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cells/batch.h"
+#include "cells/key_shift.h"
 #include "cells/page_reader.h"
 #include "cells/saved_strands.h"
 
@@ -54,6 +55,9 @@ class CellCache {
 
   /// One part of a copy that covers every part. If it throws, the stream `to` is left empty.
   void copy_stream(Part part, int from, int to);
+
+  /// The shift must fit the pools. If it throws, every cell is left empty.
+  void shift(const KeyShift& shift);
 
   /// Puts every token back in llama.cpp's tensors, for code that reads or writes them directly.
   void stage_everything();

@@ -32,24 +32,16 @@ void Strand::keep(const std::vector<bool>& flags) {
   }
   Strand thinned = fork();
   thinned.entries.clear();
-  std::vector<std::int64_t> positions;
   for (std::size_t i = 0; i < flags.size(); ++i) {
     if (!flags[i]) continue;
+    if (i != 0 && !flags[i - 1]) {
+      for (std::optional<Sequence>& sequence : thinned.sequences) {
+        if (sequence) sequence->remove(thinned.length(), entries[i].position);
+      }
+    }
     thinned.entries.push_back(entries[i]);
-    positions.push_back(entries[i].position);
   }
   thinned.cut_back();
-  for (std::optional<Sequence>& sequence : thinned.sequences) {
-    if (!sequence) continue;
-    for (int head = 0;; ++head) {
-      try {
-        static_cast<void>(sequence->scores(0, head));
-      } catch (const std::invalid_argument&) {
-        break;
-      }
-      sequence->retain(0, head, positions);
-    }
-  }
   *this = std::move(thinned);
 }
 
