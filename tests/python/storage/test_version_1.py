@@ -1,15 +1,24 @@
 """Files of version 1 open in every release. See tests/data/snapshots/README.md."""
 
-from pathlib import Path
+import shutil
 
 import numpy as np
 import pytest
 
 import tightkv
-from reference import FORMATS
+from reference import FORMATS, error
+from released_files import (
+    POLICIES,
+    VERSION_1,
+    attend_both,
+    evicting_cache,
+    read_rows,
+    sequel,
+    windowed_cache,
+)
 from tightkv._snapshot_settings import saved_keywords
 
-FOLDER = Path(__file__).parents[2] / "data" / "snapshots" / "v1"
+ROUNDING = 0.02  # Instruction sets round queries and weights differently.
 
 
 def summary(seq):
@@ -25,7 +34,7 @@ def summary(seq):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_committed_snapshot_holds_what_it_did(format, isa):
-    path = FOLDER / f"{format}.safetensors"
+    path = VERSION_1 / f"{format}.safetensors"
     seq = tightkv.Cache(**saved_keywords(path)).load(path)
     found, expected = summary(seq), np.loadtxt(path.with_suffix(".txt"))
     np.testing.assert_allclose(found[:, :4], expected[:, :4], atol=1e-3)
@@ -33,8 +42,37 @@ def test_a_committed_snapshot_holds_what_it_did(format, isa):
 
 
 def test_a_committed_directory_is_still_a_hit(tmp_path):
-    for file in (FOLDER / "store").iterdir():
+    for file in (VERSION_1 / "store").iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     rope = tightkv.Rope([1.0, 0.01])
     cache = tightkv.Cache(1, 1, 8, format="int2", recent=0, rope=rope, identity="version 1")
     assert tightkv.PrefixStore(cache, tmp_path).get(range(100), salt="salt").length() == 68
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_an_evicted_sequence_goes_on_as_it_did(policy, isa):
+    path = VERSION_1 / "evicted" / f"{policy}.safetensors"
+    held, *numbers, kept = sequel(evicting_cache(policy).load(path))
+    held_then, *numbers_then, kept_then = read_rows(path.with_suffix(".txt"))
+    assert held.tolist() == held_then.tolist()
+    for found, expected in zip(numbers, numbers_then, strict=True):
+        finite = expected < 1e6
+        assert (found < 1e6).tolist() == finite.tolist()
+        assert error(found[finite], expected[finite]) < ROUNDING
+    assert len(kept) == len(kept_then)
+    assert len(set(kept) - set(kept_then)) <= 2  # Near ties may fall either way.
+    assert {50, 51} <= set(kept)
+
+
+def test_a_store_with_windows_goes_on_as_it_did(tmp_path, isa):
+    folder = shutil.copytree(VERSION_1 / "windowed_store", tmp_path / "store")
+    store = tightkv.PrefixStore(windowed_cache(), folder)
+    hits = store.get(range(133)), store.get(range(132), whole=True)
+    for hit, expected in zip(hits, read_rows(VERSION_1 / "windowed_store.txt"), strict=True):
+        assert hit.length() == 132
+        assert error(attend_both(hit, 134), expected) < ROUNDING
+    store.clear()
+    assert store.get(range(133)).length() == 68
+    store.unpin(range(69))
+    store.clear()
+    assert not list(folder.iterdir())
