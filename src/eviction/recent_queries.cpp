@@ -1,6 +1,7 @@
 #include "eviction/recent_queries.h"
 
 #include <bit>
+#include <cstddef>
 #include <cstring>
 #include <limits>
 
@@ -16,6 +17,11 @@ struct Header {
   float scale;
   float softcap;
 };
+
+static_assert(sizeof(Header) == 16 && offsetof(Header, tokens) == 0 &&
+                  offsetof(Header, group) == 4 && offsetof(Header, scale) == 8 &&
+                  offsetof(Header, softcap) == 12,
+              "snapshots hold these bytes; keep anything more in a new attachment");
 
 class Memory {
  public:

@@ -1,5 +1,7 @@
 #include "storage/container.h"
 
+#include <algorithm>
+
 #include "common/arithmetic.h"
 #include "storage/json.h"
 
@@ -7,16 +9,48 @@ namespace tightkv::detail {
 namespace {
 
 constexpr std::string_view kFormatName = "tightkv";
-constexpr TensorType kChecksums{"checksums", "U8", 1, sizeof(Digest)};
+constexpr TensorType kChecksums{"checksums", kU8, sizeof(Digest)};
 constexpr std::uint64_t kLengthBytes = sizeof(std::uint64_t);  // Of the header's length.
 constexpr std::uint64_t kMostHeaderBytes = 4 << 20;
 constexpr std::uint64_t kDataAlignment = 64;
+constexpr std::uint64_t kMostRows = std::uint64_t{1} << 48;  // No offset can then overflow.
 
-Json describe(const TensorType& type, std::uint64_t rows, std::uint64_t begin) {
-  return Json::Object{
-      {"dtype", type.dtype},
-      {"shape", type.columns == 1 ? Json::List{rows} : Json::List{rows, type.columns}},
-      {"data_offsets", Json::List{begin, begin + rows * type.row_bytes()}}};
+TensorEntry entry_for(const TensorType& type, std::uint64_t rows, std::uint64_t begin) {
+  TensorEntry entry{std::string(type.cell.dtype), {rows}, {begin, begin + rows * type.row_bytes()}};
+  if (type.columns) entry.shape.push_back(*type.columns);
+  return entry;
+}
+
+void add_entry(Json& header, std::string_view name, const TensorEntry& entry) {
+  Json& object = header[name] = Json::object();
+  object["dtype"] = entry.dtype;
+  Json& shape = object["shape"] = Json::array();
+  for (const std::uint64_t size : entry.shape) shape.push_back(size);
+  Json& offsets = object["data_offsets"] = Json::array();
+  for (const std::uint64_t offset : entry.data_offsets) offsets.push_back(offset);
+}
+
+/// Empty if it is anything but a list of sizes.
+std::vector<std::uint64_t> sizes_in(const Json& list) {
+  std::vector<std::uint64_t> sizes;
+  if (!list.is_array()) return {};
+  for (const Json& size : list) {
+    if (!size.is_number_unsigned()) return {};
+    sizes.push_back(size.get<std::uint64_t>());
+  }
+  return sizes;
+}
+
+/// Empty if it is not a string.
+std::string string_in(const Json& value) {
+  return value.is_string() ? value.get_ref<const std::string&>() : std::string();
+}
+
+/// One that is malformed equals no `entry_for`.
+TensorEntry entry_in(const Json& object) {
+  if (object.size() != 3) return {};
+  return {string_in(member_of(object, "dtype")), sizes_in(member_of(object, "shape")),
+          sizes_in(member_of(object, "data_offsets"))};
 }
 
 std::string read_header(const Source& source) {
@@ -38,58 +72,53 @@ std::string read_header(const Source& source) {
   return text;
 }
 
-void check_version(const Json& header) {
-  if (header.object() == nullptr) reject_damaged("its header is not a JSON object");
-  const Json& metadata = header["__metadata__"];
-  if (metadata["format"] != Json(kFormatName)) {
-    reject("is not a tightkv file: its format is ", metadata["format"].brief(), ", expected \"",
-           kFormatName, "\"; pass a file that save() wrote");
+int checked_version(const Json& metadata, int newest) {
+  const Json& format = member_of(metadata, "format");
+  if (string_in(format) != kFormatName) {
+    reject("is not a tightkv file: its format is ", brief(format), ", expected \"", kFormatName,
+           "\"; pass a file that save() wrote");
   }
-  if (metadata["version"] != Json(std::to_string(kSnapshotVersion))) {
-    reject("has format version ", metadata["version"].brief(), ", but this release reads ",
-           kSnapshotVersion, "; if it comes from a newer one, upgrade tightkv");
+  const Json& found = member_of(metadata, "version");
+  for (int version = 1; version <= newest; ++version) {
+    if (string_in(found) == std::to_string(version)) return version;
   }
-}
-
-/// Finds the tensor that must start `begin` bytes into the data, and returns its rows.
-std::uint64_t rows_of(const Json& header, const TensorType& type, std::uint64_t begin) {
-  constexpr std::uint64_t kMostRows = std::uint64_t{1} << 48;  // No offset can then overflow.
-  const Json& entry = header[type.name];
-  const Json::List* shape = entry["shape"].list();
-  if (shape != nullptr && !shape->empty() && shape->front().scalar().is_number_unsigned()) {
-    const auto rows = shape->front().scalar().get<std::uint64_t>();
-    if (rows <= kMostRows && entry == describe(type, rows, begin)) return rows;
-  }
-  reject_damaged("its tensor \"", type.name, "\" is missing, or has another type or place");
+  throw NewerSnapshot(message("the snapshot has format version ", brief(found),
+                              ", but this release reads 1 to ", newest,
+                              "; if it comes from a newer one, upgrade tightkv"));
 }
 
 }  // namespace
 
-ContainerWriter::ContainerWriter(Sink& sink, std::string_view settings,
+ContainerWriter::ContainerWriter(Sink& sink, int version, const Metadata& metadata,
                                  std::span<const TensorType> types,
                                  std::span<const std::uint64_t> rows)
     : sink_(sink) {
-  Json::Object header;
-  header["__metadata__"] = Json::Object{{"format", kFormatName},
-                                        {"version", std::to_string(kSnapshotVersion)},
-                                        {"settings", settings}};
+  JsonDocument header;
+  header.root = Json::object();
+  Json& strings = header.root["__metadata__"] = Json::object();
+  strings["format"] = kFormatName;
+  strings["version"] = std::to_string(version);
+  for (const auto& [key, value] : metadata) strings[key] = value;
   std::uint64_t data_bytes = 0;
   for (std::size_t i = 0; i < types.size(); ++i) {
-    header[std::string(types[i].name)] = describe(types[i], rows[i], data_bytes);
+    add_entry(header.root, types[i].name, entry_for(types[i], rows[i], data_bytes));
     data_bytes += rows[i] * types[i].row_bytes();
   }
+  const auto text_for = [&](std::uint64_t segments) {
+    discard(header.root[kChecksums.name]);
+    add_entry(header.root, kChecksums.name, entry_for(kChecksums, segments, data_bytes));
+    return header.root.dump();
+  };
   // The header counts the segments, of which it fills some itself. So it gets room for any count.
-  Json& checksums = header[std::string(kChecksums.name)];
-  checksums = describe(kChecksums, data_bytes + kMostHeaderBytes, data_bytes);
-  const std::uint64_t start = round_up(kLengthBytes + Json(header).text().size(), kDataAlignment);
+  const std::uint64_t start =
+      round_up(kLengthBytes + text_for(data_bytes + kMostHeaderBytes).size(), kDataAlignment);
   const std::uint64_t length = start - kLengthBytes;
   if (length > kMostHeaderBytes) {
-    refuse("the cache's settings take ", settings.size(), " bytes, but a snapshot has room for ",
+    refuse("the cache's settings need a header of ", length, " bytes, but a snapshot has room for ",
            kMostHeaderBytes, "; use a shorter identity");
   }
   const std::uint64_t segments = ceil_div(start + data_bytes, kSegmentBytes);
-  checksums = describe(kChecksums, segments, data_bytes);
-  std::string text = Json(header).text();
+  std::string text = text_for(segments);
   text.resize(length, ' ');
 
   sink.expect(start + data_bytes + segments * sizeof(Digest));
@@ -118,34 +147,68 @@ void ContainerWriter::finish() {
   sink_.write(std::as_bytes(std::span(checksums_)));
 }
 
-ContainerReader::ContainerReader(const Source& source, std::span<const TensorType> types)
-    : source_(source) {
+ContainerReader::ContainerReader(const Source& source, int newest_version) : source_(source) {
   const std::string text = read_header(source);
-  const Json header = Json::parse(text);
-  check_version(header);
+  const JsonDocument header(text);
+  if (!header.root.is_object()) reject_damaged("its header is not a JSON object");
+  const Json& strings = member_of(header.root, "__metadata__");
+  version_ = checked_version(strings, newest_version);
+  for (const auto& [key, value] : strings.get_ref<const Json::object_t&>()) {
+    if (key != "format" && key != "version") metadata_.emplace(key, string_in(value));
+  }
+  for (const auto& [name, value] : header.root.get_ref<const Json::object_t&>()) {
+    if (&value != &strings) tensors_.emplace(name, entry_in(value));
+  }
+  data_offset_ = kLengthBytes + text.size();
+  locate_checksums();
 
-  const std::uint64_t start = kLengthBytes + text.size();
-  std::uint64_t end = start;
-  for (const TensorType& type : types) {
-    extents_.push_back({end, rows_of(header, type, end - start)});
-    end += extents_.back().rows * type.row_bytes();
-  }
-  checksums_offset_ = end;
-  const std::uint64_t segments = rows_of(header, kChecksums, end - start);
-  if (segments != ceil_div(end, kSegmentBytes)) {
-    reject_damaged("it has ", segments, " checksums for ", end, " bytes");
-  }
-  if (const std::uint64_t size = end + segments * sizeof(Digest); size != source.size()) {
-    reject(size > source.size() ? "is cut short" : "is too long", ": it has ", source.size(),
-           " bytes, but its header says ", size, "; copy it again, or compute it again");
-  }
-
+  // From here on, a name that is not known is a newer release's, and not an accident.
   std::string verified(text.size(), ' ');
   Cursor(*this, kLengthBytes).read(std::as_writable_bytes(std::span(verified)));
   if (verified != text) reject_damaged("it changed while being read");
-  const Json::Scalar& settings = header["__metadata__"]["settings"].scalar();
-  if (!settings.is_string()) reject_damaged("it has no settings");
-  settings_ = settings.get<std::string>();
+}
+
+/// Of the tensor that must start `begin` bytes into the data.
+std::uint64_t ContainerReader::rows_of(const TensorType& type, std::uint64_t begin) const {
+  const auto found = tensors_.find(type.name);
+  if (found != tensors_.end() && !found->second.shape.empty()) {
+    const std::uint64_t rows = found->second.shape.front();
+    if (rows <= kMostRows && found->second == entry_for(type, rows, begin)) return rows;
+  }
+  reject_damaged("its tensor \"", type.name, "\" is missing, or has another type or place");
+}
+
+void ContainerReader::locate_checksums() {
+  const auto found = tensors_.find(kChecksums.name);
+  const bool placed = found != tensors_.end() && !found->second.data_offsets.empty();
+  const std::uint64_t begin = placed ? std::min(found->second.data_offsets.front(), kMostRows) : 0;
+  const std::uint64_t segments = rows_of(kChecksums, begin);
+  checksums_offset_ = data_offset_ + begin;
+  if (segments != ceil_div(checksums_offset_, kSegmentBytes)) {
+    reject_damaged("it has ", segments, " checksums for ", checksums_offset_, " bytes");
+  }
+  const std::uint64_t size = checksums_offset_ + segments * sizeof(Digest);
+  if (size != source_.size()) {
+    reject(size > source_.size() ? "is cut short" : "is too long", ": it has ", source_.size(),
+           " bytes, but its header says ", size, "; copy it again, or compute it again");
+  }
+}
+
+std::vector<Extent> ContainerReader::locate(std::span<const TensorType> types) const {
+  for (const auto& tensor : tensors_) {
+    const auto names_it = [&](const TensorType& type) { return type.name == tensor.first; };
+    if (!names_it(kChecksums) && std::none_of(types.begin(), types.end(), names_it)) {
+      reject_unknown("tensor", tensor.first);
+    }
+  }
+  std::vector<Extent> extents;
+  std::uint64_t end = data_offset_;
+  for (const TensorType& type : types) {
+    extents.push_back({end, rows_of(type, end - data_offset_)});
+    end += extents.back().rows * type.row_bytes();
+  }
+  if (end != checksums_offset_) reject_damaged("its tensors do not end where its checksums start");
+  return extents;
 }
 
 void ContainerReader::Cursor::read(std::span<std::byte> bytes) {

@@ -1,10 +1,14 @@
 // The envelope of a snapshot: a safetensors file whose last tensor holds a checksum for each
-// segment of all that comes before it. See docs/snapshot-format.md.
+// segment of all that comes before it. It is the same in every version. See
+// docs/snapshot-format.md.
 #pragma once
 
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,19 +21,37 @@ namespace tightkv::detail {
 
 static_assert(std::endian::native == std::endian::little, "snapshots are little-endian");
 
-inline constexpr int kSnapshotVersion = 1;
-
 /// Small enough to stay in the second-level cache from being read to being hashed and copied.
 inline constexpr std::size_t kSegmentBytes = std::size_t{64} << 10;
 
-/// A tensor of shape [rows, columns], or [rows] if it has one column.
+/// The strings of the header, but for the format's name and version.
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
+struct CellType {
+  std::string_view dtype;
+  std::size_t bytes;
+};
+
+inline constexpr CellType kU8{"U8", 1};
+inline constexpr CellType kI32{"I32", 4};
+inline constexpr CellType kI64{"I64", 8};
+
+/// A tensor of shape [rows, columns], or [rows].
 struct TensorType {
   std::string_view name;
-  std::string_view dtype;
-  std::size_t element_bytes;
-  std::size_t columns;
+  CellType cell;
+  std::optional<std::size_t> columns{};
 
-  [[nodiscard]] constexpr std::size_t row_bytes() const { return element_bytes * columns; }
+  [[nodiscard]] constexpr std::size_t row_bytes() const { return cell.bytes * columns.value_or(1); }
+};
+
+/// What the header says of a tensor.
+struct TensorEntry {
+  std::string dtype;
+  std::vector<std::uint64_t> shape;
+  std::vector<std::uint64_t> data_offsets;  // Of its start and its end, from the header's end.
+
+  bool operator==(const TensorEntry&) const = default;
 };
 
 struct Extent {
@@ -40,8 +62,8 @@ struct Extent {
 class ContainerWriter {
  public:
   /// Writes the header. The tensors' bytes must follow in the same order.
-  ContainerWriter(Sink& sink, std::string_view settings, std::span<const TensorType> types,
-                  std::span<const std::uint64_t> rows);
+  ContainerWriter(Sink& sink, int version, const Metadata& metadata,
+                  std::span<const TensorType> types, std::span<const std::uint64_t> rows);
 
   void write(std::span<const std::byte> bytes);
   void finish();
@@ -56,11 +78,15 @@ class ContainerWriter {
 
 class ContainerReader {
  public:
-  /// Checks the header, and locates a tensor of each type. Throws SnapshotError.
-  ContainerReader(const Source& source, std::span<const TensorType> types);
+  /// Checks the version, the size and the header's checksum. Throws SnapshotError.
+  ContainerReader(const Source& source, int newest_version);
 
-  [[nodiscard]] const std::string& settings() const { return settings_; }
-  [[nodiscard]] const Extent& extent(std::size_t tensor) const { return extents_[tensor]; }
+  /// From 1 to `newest_version`.
+  [[nodiscard]] int version() const { return version_; }
+  [[nodiscard]] const Metadata& metadata() const { return metadata_; }
+
+  /// The file must have just these tensors, in this order. Throws SnapshotError.
+  [[nodiscard]] std::vector<Extent> locate(std::span<const TensorType> types) const;
 
   /// Reads on from an offset, and hands out no byte whose checksum has not been verified.
   class Cursor {
@@ -81,9 +107,14 @@ class ContainerReader {
   };
 
  private:
+  [[nodiscard]] std::uint64_t rows_of(const TensorType& type, std::uint64_t begin) const;
+  void locate_checksums();
+
   const Source& source_;
-  std::string settings_;
-  std::vector<Extent> extents_;
+  int version_ = 0;
+  Metadata metadata_;
+  std::map<std::string, TensorEntry, std::less<>> tensors_;
+  std::uint64_t data_offset_ = 0;
   std::uint64_t checksums_offset_ = 0;
 };
 

@@ -13,29 +13,31 @@ namespace {
 
 }  // namespace
 
-Draft::Draft(CacheState& cache) : Contents{cache.empty_layers(), {}}, pool_(cache.runtime.pool) {}
+PendingContents::PendingContents(CacheState& cache)
+    : Contents{cache.empty_layers(), {}}, pool_(cache.runtime.pool) {}
 
-Draft::~Draft() {
+PendingContents::~PendingContents() {
   for_each_block(layers, [&](std::byte* data) { pool_.retire(data); });
 }
 
-Held::Held(std::shared_ptr<CacheState> cache, Draft draft) : cache_(std::move(cache)) {
+OwnedContents::OwnedContents(std::shared_ptr<CacheState> cache, PendingContents pending)
+    : cache_(std::move(cache)) {
   Pool& pool = cache_->runtime.pool;
   Pool::Ledger ledger(pool);
   const std::size_t before = ledger.bytes();
-  for_each_block(draft.layers, [&](std::byte* data) {
+  for_each_block(pending.layers, [&](std::byte* data) {
     ledger.add_owner(data);
     bytes_ += sizeof(Block) + Pool::size_of(data);
   });
   const std::size_t after = ledger.bytes();
   if (const auto limit = pool.max_bytes(); limit && after > *limit) {
-    for_each_block(draft.layers, [&](std::byte* data) { ledger.remove_owner(data); });
+    for_each_block(pending.layers, [&](std::byte* data) { ledger.remove_owner(data); });
     refuse_growth(before, after, *limit);
   }
-  std::swap<Contents>(contents_, draft);
+  std::swap<Contents>(contents_, pending);
 }
 
-Held::~Held() {
+OwnedContents::~OwnedContents() {
   Pool& pool = cache_->runtime.pool;
   {
     Pool::Ledger ledger(pool);

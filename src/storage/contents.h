@@ -16,27 +16,27 @@ struct Contents {
   std::vector<std::int64_t> protected_positions;
 };
 
-/// Contents being put together. Its new blocks are freed with it, unless it becomes Held. Blocks
-/// that it borrows must keep their owner for as long as it lives.
-class Draft : public Contents {
+/// Contents being put together. Its new blocks are freed with it, unless it becomes OwnedContents.
+/// Blocks that it borrows must keep their owner for as long as it lives.
+class PendingContents : public Contents {
  public:
   /// With an empty lane for each head.
-  explicit Draft(CacheState& cache);
-  Draft(Draft&&) = default;
-  ~Draft();
+  explicit PendingContents(CacheState& cache);
+  PendingContents(PendingContents&&) = default;
+  ~PendingContents();
 
  private:
   Pool& pool_;
 };
 
 /// An owner of every block of some contents, which therefore count in the cache's bytes.
-class Held {
+class OwnedContents {
  public:
   /// Throws CacheFull.
-  Held(std::shared_ptr<CacheState> cache, Draft draft);
-  ~Held();
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
+  OwnedContents(std::shared_ptr<CacheState> cache, PendingContents pending);
+  ~OwnedContents();
+  OwnedContents(const OwnedContents&) = delete;
+  OwnedContents& operator=(const OwnedContents&) = delete;
 
   [[nodiscard]] const Contents& contents() const { return contents_; }
 

@@ -1,25 +1,34 @@
 #include "storage/json.h"
 
-namespace tightkv::detail {
+#include <vector>
 
-/// Receives the events of nlohmann's parser. Returning false stops it.
-class Json::Builder {
+#include "storage/reject.h"
+
+namespace tightkv::detail {
+namespace {
+
+/// Puts the parser's events straight into a document. `Json::parse` would keep the unfinished tree
+/// to itself, and can limit its depth only through a callback that takes quadratic time.
+class DocumentFiller {
  public:
-  bool null() { return add({}); }
+  explicit DocumentFiller(Json& root) : next_(&root) {}
+
+  bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(std::int64_t value) { return add(value); }
   bool number_unsigned(std::uint64_t value) { return add(value); }
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(const std::string& value) { return add(value); }
-  static bool binary(const Scalar::binary_t& /*value*/) { return false; }
+  static bool binary(const Json::binary_t& /*value*/) { return false; }
 
-  bool start_object(std::size_t /*size*/) { return open(Object()); }
-  bool start_array(std::size_t /*size*/) { return open(List()); }
+  bool start_object(std::size_t /*size*/) { return open(Json::object()); }
+  bool start_array(std::size_t /*size*/) { return open(Json::array()); }
   bool end_object() { return close(); }
   bool end_array() { return close(); }
 
   bool key(const std::string& name) {
-    open_.back().next_name = name;
+    next_ = &(*open_.back())[name];
+    discard(*next_);  // Of two members with one name, the last counts.
     return true;
   }
 
@@ -28,82 +37,59 @@ class Json::Builder {
     return false;
   }
 
-  Json result;
-
  private:
   static constexpr std::size_t kDeepest = 16;
 
-  struct Unfinished {
-    Json container;
-    std::string next_name;
-  };
+  bool add(Json value) {
+    if (!open_.empty() && open_.back()->is_array()) next_ = &open_.back()->emplace_back();
+    *next_ = std::move(value);
+    return true;
+  }
 
   bool open(Json container) {
-    open_.emplace_back().container = std::move(container);
+    add(std::move(container));
+    open_.push_back(next_);
     return open_.size() <= kDeepest;
   }
 
   bool close() {
-    Json finished = std::move(open_.back().container);
     open_.pop_back();
-    return add(std::move(finished));
-  }
-
-  bool add(Json value) {
-    if (open_.empty()) {
-      result = std::move(value);
-    } else if (auto* list = std::get_if<List>(&open_.back().container.value_)) {
-      list->push_back(std::move(value));
-    } else {
-      std::get<Object>(open_.back().container.value_)[open_.back().next_name] = std::move(value);
-    }
     return true;
   }
 
-  std::vector<Unfinished> open_;
+  Json* next_;
+  std::vector<Json*> open_;  // Outermost first.
 };
 
-Json Json::parse(std::string_view text) {
-  Builder builder;
-  return Scalar::sax_parse(text, &builder) ? std::move(builder.result) : Json();
-}
+}  // namespace
 
-std::string Json::text() const {
-  std::string items;
-  const auto add = [&](const std::string& item) { items.append(items.empty() ? "" : ",") += item; };
-  if (list() != nullptr) {
-    for (const Json& value : *list()) add(value.text());
-    return '[' + items + ']';
+void discard(Json& value) noexcept {
+  if (auto* list = value.get_ptr<Json::array_t*>()) {
+    for (Json& item : *list) discard(item);
+  } else if (auto* object = value.get_ptr<Json::object_t*>()) {
+    for (auto& member : *object) discard(member.second);
   }
-  if (object() != nullptr) {
-    for (const auto& [name, value] : *object()) add(Scalar(name).dump() + ':' + value.text());
-    return '{' + items + '}';
-  }
-  return scalar().dump();
+  value.clear();
+  value = nullptr;
 }
 
-std::string Json::brief() const {
-  constexpr std::size_t kLongest = 80;
-  if (list() != nullptr) return "a list";
-  if (object() != nullptr) return "set";
-  if (scalar().is_null()) return "none";
-  const std::string ascii = scalar().dump(-1, ' ', true);
-  return ascii.size() <= kLongest ? ascii : ascii.substr(0, kLongest) + "...";
+// Delegating makes the destructor run if parsing throws.
+JsonDocument::JsonDocument(std::string_view text) : JsonDocument() {
+  DocumentFiller filler(root);
+  if (!Json::sax_parse(text, &filler)) discard(root);
 }
 
-const Json::Scalar& Json::scalar() const {
-  static const Scalar null;
-  const auto* held = std::get_if<Scalar>(&value_);
-  return held != nullptr ? *held : null;
-}
-
-const Json& Json::operator[](std::string_view name) const {
+const Json& member_of(const Json& object, std::string_view name) {
   static const Json null;
-  if (object() == nullptr) return null;
-  const auto found = object()->find(name);
-  return found != object()->end() ? found->second : null;
+  const auto found = object.find(name);
+  return found != object.end() ? *found : null;
 }
 
-bool Json::operator==(const Json& other) const { return value_ == other.value_; }
+std::string brief(const Json& value) {
+  if (value.is_array()) return "a list";
+  if (value.is_object()) return "set";
+  if (value.is_null()) return "none";
+  return printable(value.dump(-1, ' ', /*ensure_ascii=*/true));
+}
 
 }  // namespace tightkv::detail

@@ -13,16 +13,14 @@ bool within(std::int64_t value, std::int64_t least, std::int64_t most) {
   return value >= least && value <= most;
 }
 
-std::string_view fault_in_shape(const PageRow& page) {
+std::string_view fault_in_shape(const Page& page) {
   if (!within(page.capacity, kCapacityStep, kPageTokens) || page.capacity % kCapacityStep != 0 ||
-      (page.anchors != 0 && page.capacity != kPageTokens)) {
+      (page.sealed() && page.capacity != kPageTokens)) {
     return "a page of an impossible capacity";
   }
   if (!within(page.count, 1, page.capacity)) return "a page that is empty or overfull";
-  if (!within(page.anchors, 0, kMaxAnchors)) return "a page with too many anchors";
-  if (!within(page.listed, 0, 1) || !within(page.has_home, 0, std::min(page.anchors, 1))) {
-    return "a page with impossible flags";
-  }
+  if (page.anchors > kMaxAnchors) return "a page with too many anchors";
+  if (page.has_home && !page.sealed()) return "a page with impossible flags";
   return {};
 }
 
@@ -44,7 +42,7 @@ std::string_view fault_in_bytes(const PageView& page) {
 
 }  // namespace
 
-std::string_view fault_in(const LayerConfig& config, const LayerRow& layer) {
+std::string_view fault_in(const LayerConfig& config, const LayerHeader& layer) {
   if (!within(layer.length, 0, kMaxLength)) return "an impossible length";
   if (layer.horizon != 0 &&
       !within(layer.horizon, config.sinks + 1, config.oldest_seen(layer.length - 1))) {
@@ -53,13 +51,13 @@ std::string_view fault_in(const LayerConfig& config, const LayerRow& layer) {
   return {};
 }
 
-std::string_view fault_in(const LayerConfig& config, const Layer& layer, const PageRow& page,
+std::string_view fault_in(const LayerConfig& config, const Layer& layer, const Page& page,
                           const Page* previous) {
   if (const std::string_view fault = fault_in_shape(page); !fault.empty()) return fault;
   const std::int64_t unlisted_last = std::int64_t{page.first} + page.count - 1;
   if (page.first <= (previous != nullptr ? previous->last : -1) ||
       !within(page.last, unlisted_last, layer.length - 1) ||
-      (page.listed == 0 && page.last != unlisted_last)) {
+      (!page.listed && page.last != unlisted_last)) {
     return "a page whose positions are out of order";
   }
   if (page.first < config.sinks && page.last >= config.sinks) {
@@ -67,7 +65,7 @@ std::string_view fault_in(const LayerConfig& config, const Layer& layer, const P
   }
   const bool follows_open =
       previous != nullptr && !previous->sealed() && previous->first >= config.sinks;
-  if (page.anchors != 0 && (!config.format.seals() || page.first < config.sinks || follows_open)) {
+  if (page.sealed() && (!config.format.seals() || page.first < config.sinks || follows_open)) {
     return "a sealed page where there can be none";
   }
   return {};

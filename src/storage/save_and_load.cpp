@@ -15,8 +15,8 @@ Sequence read_from(const detail::Source& source, const Cache& owner,
                    std::vector<std::byte>* extra) {
   const auto& cache = detail::Access::state(owner);
   std::vector<std::byte> found;
-  const detail::Held held(cache,
-                          read_snapshot(source, *cache, detail::Settings(cache->options), found));
+  const detail::OwnedContents held(
+      cache, read_snapshot(source, *cache, detail::Settings(cache->options), found));
   Sequence sequence = sequence_from(cache, held.contents());
   if (extra != nullptr) *extra = std::move(found);
   return sequence;
@@ -57,9 +57,7 @@ Sequence Cache::from_bytes(std::span<const std::byte> snapshot,
 }
 
 std::string snapshot_settings(const std::filesystem::path& path) {
-  return with_file(path, [](const detail::Source& source) {
-    return detail::ContainerReader(source, detail::kSnapshotTensors).settings();
-  });
+  return with_file(path, detail::read_snapshot_settings);
 }
 
 }  // namespace tightkv

@@ -1,138 +1,164 @@
 #include "storage/settings.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <limits>
 
 #include "eviction/select.h"
 #include "formats/dtype.h"
 #include "formats/format.h"
-#include "storage/json.h"
-#include "storage/streams.h"
+#include "storage/setting_table.h"
+#include "storage/settings_difference.h"
 
 namespace tightkv::detail {
 namespace {
 
-constexpr double kRopeTolerance = 1e-6;  // Relative: a few of float32's last places.
 constexpr int kPortableRopeBits = 8;
-constexpr int kExactRopeBits = std::numeric_limits<double>::digits;
+
+void to_setting(const Rope& rope, Json& value);
+void to_setting(const Policy& policy, Json& value);
+void to_setting(Format format, Json& value) { value = info_of(format).name; }
+void to_setting(DType dtype, Json& value) { value = name_of(dtype); }
+void to_setting(Share share, Json& value) { value = name_of(share); }
+void to_setting(const std::string& text, Json& value) { value = text; }
+
+template <class Number>
+void to_setting(const Number& number, Json& value) {
+  static_assert(std::is_arithmetic_v<Number>, "give this type a to_setting of its own");
+  value = number;
+}
+
+void to_setting(const std::vector<double>& numbers, Json& value) {
+  value = Json::array();
+  for (const double number : numbers) value.push_back(number);
+}
+
+void to_setting(const std::map<std::string, double>& numbers, Json& value) {
+  value = Json::object();
+  for (const auto& [name, number] : numbers) value[name] = number;
+}
 
 template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+void to_setting(const std::optional<T>& option, Json& value) {
+  if (option) to_setting(*option, value);
 }
 
-Json describe(const std::optional<Rope>& rope, int significant_bits) {
-  if (!rope) return {};
-  Json::List frequencies;
-  for (const double frequency : rope->inv_freq) {
-    int exponent = 0;
-    const double units = std::round(std::ldexp(std::frexp(frequency, &exponent), significant_bits));
-    frequencies.emplace_back(std::ldexp(units, exponent - significant_bits));
-  }
-  return Json::Object{{"inv_freq", frequencies}, {"interleaved", rope->interleaved}};
+template <auto kMember, class Options>
+void of(const Options& options, Json& value) {
+  to_setting(options.*kMember, value);
 }
 
-Json describe(const std::optional<Policy>& policy) {
-  if (!policy) return {};
-  return Json::Object{
-      {"name", policy->name},
-      {"parameters", Json::Object(policy->parameters.begin(), policy->parameters.end())},
-      {"share", policy->share ? Json(name_of(*policy->share)) : Json()}};
+/// One value for all layers, or a list if they differ.
+template <auto kMember>
+void of_layers(const CacheOptions& options, Json& value) {
+  JsonDocument list;
+  list.root = Json::array();
+  for (const LayerOptions& layer : options.layers) of<kMember>(layer, list.root.emplace_back());
+  const bool same = std::equal(list.root.begin() + 1, list.root.end(), list.root.begin());
+  value.swap(same ? list.root[0] : list.root);
 }
 
-Json::Object describe(const LayerOptions& layer, int rope_bits) {
-  return {{"kv_heads", layer.kv_heads},
-          {"head_dim", layer.head_dim},
-          {"value_dim", or_null(layer.value_dim)},
-          {"format", info_of(layer.format).name},
-          {"value_format", info_of(layer.value_format.value_or(layer.format)).name},
-          {"recent", layer.recent},
-          {"sinks", or_null(layer.sinks)},
-          {"window", or_null(layer.window)},
-          {"rope", describe(layer.rope, rope_bits)}};
+void layer_count(const CacheOptions& options, Json& value) { value = options.layers.size(); }
+
+// To add a setting, add {name, member, default} to its table. Never change a line that is released.
+
+constexpr auto kCacheSettings = std::to_array<Setting<CacheOptions>>({
+    {"layers", layer_count},
+    {"kv_heads", of_layers<&LayerOptions::kv_heads>},
+    {"head_dim", of_layers<&LayerOptions::head_dim>},
+    {"value_dim", of_layers<&LayerOptions::value_dim>},
+    {"format", of_layers<&LayerOptions::format>},
+    {"value_format", of_layers<&LayerOptions::value_format>},
+    {"sinks", of_layers<&LayerOptions::sinks>},
+    {"dtype", of<&CacheOptions::dtype>},
+    {"recent", of_layers<&LayerOptions::recent>, "128", Written::kAlways},
+    {"window", of_layers<&LayerOptions::window>, "null", Written::kAlways},
+    {"rope", of_layers<&LayerOptions::rope>, "null", Written::kAlways},
+    {"policy", of<&CacheOptions::policy>, "null", Written::kAlways},
+    {"budget", of<&CacheOptions::budget>, "null", Written::kAlways},
+    {"shift_sinks", of<&CacheOptions::shift_sinks>, "false", Written::kAlways},
+    {"identity", of<&CacheOptions::identity>, R"("")", Written::kAlways},
+});
+
+constexpr auto kPolicySettings = std::to_array<Setting<Policy>>({
+    {"name", of<&Policy::name>},
+    {"parameters", of<&Policy::parameters>, "{}", Written::kAlways},
+    {"share", of<&Policy::share>, "null", Written::kAlways},
+});
+
+constexpr auto kRopeSettings = std::to_array<Setting<Rope>>({
+    {"inv_freq", of<&Rope::inv_freq>},
+    {"interleaved", of<&Rope::interleaved>, "false", Written::kAlways},
+});
+
+void to_setting(const Rope& rope, Json& value) { write_settings(kRopeSettings, rope, value); }
+void to_setting(const Policy& policy, Json& value) {
+  write_settings(kPolicySettings, policy, value);
 }
 
-std::string describe(const CacheOptions& options, int rope_bits) {
-  std::map<std::string, Json::List> per_layer;
-  for (const LayerOptions& layer : options.layers) {
-    for (auto& [name, value] : describe(layer, rope_bits))
-      per_layer[name].push_back(std::move(value));
-  }
-  Json::Object settings{{"identity", options.identity},       {"layers", options.layers.size()},
-                        {"dtype", name_of(options.dtype)},    {"shift_sinks", options.shift_sinks},
-                        {"policy", describe(options.policy)}, {"budget", or_null(options.budget)}};
-  for (const auto& [name, values] : per_layer) {
-    const bool same = std::equal(values.begin() + 1, values.end(), values.begin());
-    settings[name] = same ? values.front() : Json(values);
-  }
-  try {
-    return Json(settings).text();
-  } catch (const Json::Scalar::type_error&) {
-    refuse("identity is not valid UTF-8, so it cannot be saved; write a digest in hexadecimal");
+/// Visits the object of a setting, or that of each layer.
+template <class Call>
+void for_each_object(Json& setting, const Call& call) {
+  if (setting.is_object()) call(setting);
+  if (!setting.is_array()) return;
+  for (Json& layer : setting) {
+    if (layer.is_object()) call(layer);
   }
 }
 
-bool within_tolerance(const Json::Scalar& saved, const Json::Scalar& own) {
-  return saved.is_number() && own.is_number() &&
-         std::abs(saved.get<double>() - own.get<double>()) <=
-             kRopeTolerance * std::abs(own.get<double>());
+void complete(Json& settings) {
+  if (!settings.is_object()) reject_damaged("its settings are not a JSON object");
+  complete_settings(kCacheSettings, "", settings);
+  for_each_object(settings["policy"],
+                  [](Json& policy) { complete_settings(kPolicySettings, "policy.", policy); });
+  for_each_object(settings["rope"],
+                  [](Json& rope) { complete_settings(kRopeSettings, "rope.", rope); });
 }
 
-/// Says where `saved` first differs from `own`, or nothing.
-std::string difference(const std::string& path, const Json& saved, const Json& own) {
-  if (saved.object() != nullptr && own.object() != nullptr) {
-    for (const Json::Object* object : {own.object(), saved.object()}) {
-      for (const auto& [name, value] : *object) {
-        std::string found =
-            difference(message(path, ".", name.substr(0, 40)), saved[name], own[name]);
-        if (!found.empty()) return found;
-      }
-    }
-    return {};
-  }
-  const Json::List* there = saved.list();
-  const Json::List* here = own.list();
-  if (there != nullptr && here != nullptr && there->size() != here->size()) {
-    return message(path, " has ", there->size(), " values there and ", here->size(), " here");
-  }
-  if (here != nullptr || (there != nullptr && path.find_first_of(".[") == std::string::npos)) {
-    // One value stands for a list that has it for every layer.
-    const std::size_t count = (here != nullptr ? here : there)->size();
-    for (std::size_t i = 0; i < count; ++i) {
-      std::string found =
-          difference(message(path, "[", i, "]"), there != nullptr ? (*there)[i] : saved,
-                     here != nullptr ? (*here)[i] : own);
-      if (!found.empty()) return found;
-    }
-    if (count != 0) return {};
-  }
-  if (saved == own || (path.starts_with("rope") && within_tolerance(saved.scalar(), own.scalar())))
-    return {};
-  return message(path, " is ", saved.brief(), " there and ", own.brief(), " here");
+double with_significant_bits(double number, int bits) {
+  int exponent = 0;
+  const double units = std::round(std::ldexp(std::frexp(number, &exponent), bits));
+  return std::ldexp(units, exponent - bits);
 }
 
 }  // namespace
 
-Settings::Settings(const CacheOptions& options)
-    : text_(describe(options, kExactRopeBits)),
-      portable_text_(describe(options, kPortableRopeBits)) {}
+Settings::Settings(const CacheOptions& options) {
+  JsonDocument settings;
+  write_settings(kCacheSettings, options, settings.root);
+  try {
+    text_ = settings.root.dump();
+  } catch (const Json::type_error&) {
+    refuse("identity is not valid UTF-8, so it cannot be saved; write a digest in hexadecimal");
+  }
+}
+
+std::string Settings::portable_text() const {
+  JsonDocument settings(text_);
+  for_each_object(settings.root["rope"], [](Json& rope) {
+    for (Json& frequency : rope["inv_freq"]) {
+      frequency = with_significant_bits(frequency.get<double>(), kPortableRopeBits);
+    }
+  });
+  return settings.root.dump();
+}
 
 void Settings::check(std::string_view saved_text) const {
   if (saved_text == text_) return;
-  const Json saved = Json::parse(saved_text);
-  const Json own = Json::parse(text_);
-  if (saved.object() == nullptr || saved.object()->size() != own.object()->size()) {
-    reject_damaged("its settings are not the ", own.object()->size(), " that are expected");
-  }
-  std::string differences;
-  for (const auto& [name, value] : *own.object()) {
-    const std::string found = difference(name, saved[name], value);
-    if (!found.empty()) differences.append(differences.empty() ? "" : ", ").append(found);
-  }
+  JsonDocument saved(saved_text);
+  JsonDocument own(text_);
+  complete(saved.root);
+  complete(own.root);
+  const std::string differences = settings_difference(saved.root, own.root);
   if (differences.empty()) return;
   reject("comes from another kind of cache: ", differences,
          "; load it into a cache with the same model and settings");
+}
+
+std::string with_defaults(std::string_view saved_text) {
+  JsonDocument saved(saved_text);
+  complete(saved.root);
+  return saved.root.dump();
 }
 
 }  // namespace tightkv::detail

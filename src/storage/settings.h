@@ -1,3 +1,5 @@
+// The options that give a cache's bytes their meaning, or decide how a sequence goes on, as a JSON
+// object whose members are the keywords of Python's `Cache`.
 #pragma once
 
 #include <string>
@@ -7,24 +9,26 @@
 
 namespace tightkv::detail {
 
-/// The options that give a cache's bytes their meaning, or decide how a sequence goes on.
 class Settings {
  public:
   /// From options that have been resolved.
   explicit Settings(const CacheOptions& options);
 
-  /// A JSON object, whose members are the keywords of Python's `Cache`.
+  /// As a snapshot has them.
   [[nodiscard]] const std::string& text() const { return text_; }
 
   /// The same with RoPE's frequencies coarsely rounded, since machines differ in their last bits.
-  [[nodiscard]] const std::string& portable_text() const { return portable_text_; }
+  /// Prefix keys are made from it, so for the same options it never changes.
+  [[nodiscard]] std::string portable_text() const;
 
   /// Throws SnapshotError, naming each setting in which a snapshot's `text` differs.
   void check(std::string_view saved_text) const;
 
  private:
   std::string text_;
-  std::string portable_text_;
 };
+
+/// A snapshot's settings, with those that it leaves out filled in. Throws SnapshotError.
+std::string with_defaults(std::string_view saved_text);
 
 }  // namespace tightkv::detail

@@ -3,6 +3,7 @@
 #include "cache/eviction.h"
 #include "storage/lane_checks.h"
 #include "storage/snapshot.h"
+#include "storage/versions.h"
 
 namespace tightkv::detail {
 namespace {
@@ -17,44 +18,54 @@ constexpr std::uint64_t kBytesPerTask = 32 * kSegmentBytes;
 class SnapshotReader {
  public:
   SnapshotReader(const Source& source, CacheState& cache)
-      : container_(source, kSnapshotTensors),
+      : container_(source, kSnapshotVersion),
+        header_(SnapshotHeader::read(container_)),
+        extents_(container_.locate(header_.tensors())),
         cursor_(container_, 0),
         cache_(cache),
-        draft_(cache) {}
+        pending_(cache) {}
 
-  Draft read(const Settings& settings, std::vector<std::byte>& extra) {
-    settings.check(container_.settings());
+  PendingContents read(const Settings& settings, std::vector<std::byte>& extra) {
+    settings.check(header_.settings);
     read_tables();
     check_room_for(cache_, block_bytes_);
     read_blocks();
     check_lanes();
     extra = read_tensor<std::byte>(kExtra);
-    return std::move(draft_);
+    return std::move(pending_);
   }
 
  private:
-  /// A block of the file, and the place in the draft for its address.
+  /// A block of the file, and the place in the lane for its address.
   struct Destination {
     std::byte** data;
     std::uint64_t offset;
     std::size_t bytes;
   };
 
-  [[nodiscard]] std::uint64_t rows(SnapshotTensor tensor) const {
-    return container_.extent(tensor).rows;
+  [[nodiscard]] std::uint64_t rows(SnapshotTensor tensor) const { return extents_[tensor].rows; }
+
+  template <class Cell>
+  std::vector<Cell> read_tensor(SnapshotTensor tensor, std::size_t columns = 1) {
+    // It grows as it is verified, so a file that only claims to be large takes no memory.
+    const std::uint64_t count = rows(tensor) * columns;
+    std::vector<Cell> cells;
+    cursor_.seek(extents_[tensor].offset);
+    while (cells.size() < count) {
+      const std::size_t done = cells.size();
+      cells.resize(std::min<std::uint64_t>(count, done + kSegmentBytes));
+      cursor_.read(std::as_writable_bytes(std::span(cells).subspan(done)));
+    }
+    return cells;
   }
 
   template <class Row>
-  std::vector<Row> read_tensor(SnapshotTensor tensor) {
-    // It grows as it is verified, so a file that only claims to be large takes no memory.
-    std::vector<Row> table;
-    cursor_.seek(container_.extent(tensor).offset);
-    while (table.size() < rows(tensor)) {
-      const std::size_t done = table.size();
-      table.resize(std::min<std::uint64_t>(rows(tensor), done + kSegmentBytes));
-      cursor_.read(std::as_writable_bytes(std::span(table).subspan(done)));
+  std::vector<Row> read_table(SnapshotTensor tensor, const Columns<Row>& columns) {
+    if (header_.tensors()[tensor].cell.bytes == sizeof(std::int64_t)) {
+      return columns.rows_of(read_tensor<std::int64_t>(tensor, columns.size()));
     }
-    return table;
+    const auto narrow = read_tensor<std::int32_t>(tensor, columns.size());
+    return columns.rows_of(std::vector<std::int64_t>(narrow.begin(), narrow.end()));
   }
 
   static void check(std::size_t layer, std::string_view fault) {
@@ -68,19 +79,18 @@ class SnapshotReader {
         rows(kPages) > rows(kBlocks) / kLeastPageBytes) {
       reject_damaged("its tables do not have the sizes that its settings and blocks imply");
     }
-    const auto layer_rows = read_tensor<LayerRow>(kLayers);
-    const auto lane_rows = read_tensor<LaneRow>(kLanes);
+    const auto layer_rows = read_table(kLayers, header_.layers);
+    const auto lane_rows = read_table(kLanes, header_.lanes);
     read_protected_positions();
-    const auto page_rows = read_tensor<PageRow>(kPages);
+    const auto page_rows = read_table(kPages, header_.pages);
 
     auto lane_row = lane_rows.begin();
-    std::span<const PageRow> pages_left = page_rows;
+    std::span<const Page> pages_left = page_rows;
     destinations_.reserve(page_rows.size() + lane_rows.size() * kAttachmentCount);
     for (std::size_t i = 0; i < layer_rows.size(); ++i) {
       check(i, fault_in(cache_.layers[i], layer_rows[i]));
-      draft_.layers[i].length = layer_rows[i].length;
-      draft_.layers[i].horizon = layer_rows[i].horizon;
-      for (Lane& lane : draft_.layers[i].lanes) {
+      static_cast<LayerHeader&>(pending_.layers[i]) = layer_rows[i];
+      for (Lane& lane : pending_.layers[i].lanes) {
         const auto pages = static_cast<std::uint64_t>(lane_row->pages);
         if (pages > pages_left.size()) check(i, "more pages than the file lists");
         list_pages(i, lane, pages_left.first(pages));
@@ -95,32 +105,27 @@ class SnapshotReader {
 
   void read_protected_positions() {
     try {
-      draft_.protected_positions = checked_protected(cache_, read_tensor<std::int64_t>(kProtected));
+      pending_.protected_positions =
+          checked_protected(cache_, read_tensor<std::int64_t>(kProtected));
     } catch (const std::invalid_argument&) {
       reject_damaged("it protects positions that cannot be protected");
     }
   }
 
-  void list_pages(std::size_t layer, Lane& lane, std::span<const PageRow> page_rows) {
+  void list_pages(std::size_t layer, Lane& lane, std::span<const Page> page_rows) {
     const LayerConfig& config = cache_.layers[layer];
     lane.pages.reserve(page_rows.size());  // So that their addresses stay.
-    for (const PageRow& row : page_rows) {
+    for (const Page& row : page_rows) {
       const Page* previous = lane.pages.empty() ? nullptr : &lane.pages.back();
-      check(layer, fault_in(config, draft_.layers[layer], row, previous));
-      lane.pages.push_back({.first = row.first,
-                            .last = row.last,
-                            .count = static_cast<std::uint8_t>(row.count),
-                            .capacity = static_cast<std::uint8_t>(row.capacity),
-                            .anchors = static_cast<std::uint8_t>(row.anchors),
-                            .listed = row.listed != 0,
-                            .has_home = row.has_home != 0});
+      check(layer, fault_in(config, pending_.layers[layer], row, previous));
+      lane.pages.push_back(row);
       lane.held += row.count;
       list_block(layer, lane.pages.back().data, PageLayout(config.format, lane.pages.back()).bytes);
     }
   }
 
   void list_attachments(std::size_t layer, Lane& lane, const LaneRow& row) {
-    for (int which = 0; which < kAttachmentCount; ++which) {
+    for (const auto& [name, which] : kStoredAttachments) {
       const std::int64_t bytes = row.attachment_bytes[which];
       if (bytes == LaneRow::kAbsent) continue;
       list_block(layer, lane.attachments[which], bytes);
@@ -134,7 +139,7 @@ class SnapshotReader {
 
   void list_block(std::size_t layer, std::byte*& data, std::uint64_t bytes) {
     if (bytes > rows(kBlocks) - block_bytes_) check(layer, "more bytes than the file holds");
-    destinations_.push_back({&data, container_.extent(kBlocks).offset + block_bytes_, bytes});
+    destinations_.push_back({&data, extents_[kBlocks].offset + block_bytes_, bytes});
     block_bytes_ += bytes;
   }
 
@@ -154,26 +159,32 @@ class SnapshotReader {
   }
 
   void check_lanes() const {
-    for (std::size_t i = 0; i < draft_.layers.size(); ++i) {
-      for (const Lane& lane : draft_.layers[i].lanes) {
+    for (std::size_t i = 0; i < pending_.layers.size(); ++i) {
+      for (const Lane& lane : pending_.layers[i].lanes) {
         check(i, fault_in(cache_.layers[i], cache_.policy, lane));
       }
     }
   }
 
-  ContainerReader container_;
+  const ContainerReader container_;
+  const SnapshotHeader header_;
+  const std::vector<Extent> extents_;  // For each SnapshotTensor.
   ContainerReader::Cursor cursor_;
   CacheState& cache_;
-  Draft draft_;
+  PendingContents pending_;
   std::vector<Destination> destinations_;
   std::uint64_t block_bytes_ = 0;
 };
 
 }  // namespace
 
-Draft read_snapshot(const Source& source, CacheState& cache, const Settings& settings,
-                    std::vector<std::byte>& extra) {
+PendingContents read_snapshot(const Source& source, CacheState& cache, const Settings& settings,
+                              std::vector<std::byte>& extra) {
   return SnapshotReader(source, cache).read(settings, extra);
+}
+
+std::string read_snapshot_settings(const Source& source) {
+  return with_defaults(SnapshotHeader::read(ContainerReader(source, kSnapshotVersion)).settings);
 }
 
 }  // namespace tightkv::detail

@@ -1,11 +1,12 @@
 #include <algorithm>
 
 #include "storage/snapshot.h"
+#include "storage/versions.h"
 
 namespace tightkv::detail {
 namespace {
 
-std::int64_t attachment_bytes(const Lane& lane, int which) {
+std::int64_t attachment_bytes(const Lane& lane, Attachment which) {
   if (lane.attachments[which] == nullptr) return LaneRow::kAbsent;
   // A tally's block may go on with the scores of tokens that were rolled back.
   if (which == kTally) return lane.tallied * std::int64_t{sizeof(float)};
@@ -17,28 +18,27 @@ struct Tables {
     for (std::size_t i = 0; i < contents.layers.size(); ++i) {
       const Layer& layer = contents.layers[i];
       if (layer.edited) refuse("layer ", i, " has been edited, which a snapshot cannot hold yet");
-      layers.push_back({layer.length, layer.horizon});
+      layers.push_back(static_cast<const LayerHeader&>(layer));
       for (const Lane& lane : layer.lanes) add(cache.layers[i].format, lane);
     }
   }
 
   void add(const LaneFormat& format, const Lane& lane) {
     LaneRow row{std::ssize(lane.pages), {}};
-    for (int which = 0; which < kAttachmentCount; ++which) {
+    for (const auto& [name, which] : kStoredAttachments) {
       row.attachment_bytes[which] = attachment_bytes(lane, which);
       block_bytes += std::max<std::int64_t>(row.attachment_bytes[which], 0);
     }
     lanes.push_back(row);
     for (const Page& page : lane.pages) {
-      pages.push_back({page.first, page.last, page.count, page.capacity, page.anchors,
-                       page.listed ? 1 : 0, page.has_home ? 1 : 0});
+      pages.push_back(page);
       block_bytes += PageLayout(format, page).bytes;
     }
   }
 
-  std::vector<LayerRow> layers;
+  std::vector<LayerHeader> layers;
   std::vector<LaneRow> lanes;
-  std::vector<PageRow> pages;
+  std::vector<Page> pages;
   std::uint64_t block_bytes = 0;
 };
 
@@ -64,7 +64,7 @@ void write_page(ContainerWriter& writer, const LaneFormat& format, const Page& p
 
 void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& lane) {
   for (const Page& page : lane.pages) write_page(writer, format, page);
-  for (int which = 0; which < kAttachmentCount; ++which) {
+  for (const auto& [name, which] : kStoredAttachments) {
     const std::int64_t bytes = attachment_bytes(lane, which);
     if (bytes > 0) writer.write({lane.attachments[which], static_cast<std::size_t>(bytes)});
   }
@@ -75,14 +75,21 @@ void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& l
 void write_snapshot(Sink& sink, const CacheState& cache, const Settings& settings,
                     const Contents& contents, std::span<const std::byte> extra) {
   const Tables tables(cache, contents);
-  const std::array<std::uint64_t, kSnapshotTensors.size()> rows{
+  const SnapshotHeader header{settings.text(),
+                              Columns<LayerHeader>::needed_for(kLayerColumns, tables.layers),
+                              Columns<LaneRow>::needed_for(kLaneColumns, tables.lanes),
+                              Columns<Page>::needed_for(kPageColumns, tables.pages)};
+  const std::array<std::uint64_t, 6> rows{
       tables.layers.size(), tables.lanes.size(), contents.protected_positions.size(),
       tables.pages.size(),  tables.block_bytes,  extra.size()};
-  ContainerWriter writer(sink, settings.text(), kSnapshotTensors, rows);
-  writer.write(std::as_bytes(std::span(tables.layers)));
-  writer.write(std::as_bytes(std::span(tables.lanes)));
-  writer.write(std::as_bytes(std::span(contents.protected_positions)));
-  writer.write(std::as_bytes(std::span(tables.pages)));
+  ContainerWriter writer(sink, kSnapshotVersion, header.metadata(), header.tensors(), rows);
+  const auto write_cells = [&](std::span<const std::int64_t> cells) {
+    writer.write(std::as_bytes(cells));
+  };
+  write_cells(header.layers.cells_of(tables.layers));
+  write_cells(header.lanes.cells_of(tables.lanes));
+  write_cells(contents.protected_positions);
+  write_cells(header.pages.cells_of(tables.pages));
   for (std::size_t i = 0; i < contents.layers.size(); ++i) {
     for (const Lane& lane : contents.layers[i].lanes) {
       write_lane(writer, cache.layers[i].format, lane);

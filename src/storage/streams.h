@@ -8,22 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "common/errors.h"
+#include "storage/reject.h"
 #include "system/files.h"
-#include "tightkv/errors.h"
 
 namespace tightkv::detail {
-
-/// The parts finish a sentence that starts "the snapshot".
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void reject(const Parts&... parts) {
-  throw SnapshotError(message("the snapshot ", parts...));
-}
-
-template <class... Parts>
-[[noreturn]] void reject_damaged(const Parts&... parts) {
-  reject("is damaged: ", parts..., "; restore it from a copy, or compute it again");
-}
 
 class Source {
  public:

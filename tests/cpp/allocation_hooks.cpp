@@ -9,7 +9,10 @@
 namespace {
 
 void* allocate(std::size_t bytes, std::size_t alignment) noexcept {
-  if (++tightkv::test::allocations == tightkv::test::failing_allocation) return nullptr;
+  const std::int64_t number = ++tightkv::test::allocations;
+  if (number == tightkv::test::failing_allocation || number >= tightkv::test::exhausted_from) {
+    return nullptr;
+  }
   void* memory = nullptr;
   if (posix_memalign(&memory, std::max(alignment, alignof(std::max_align_t)), bytes) != 0)
     return nullptr;

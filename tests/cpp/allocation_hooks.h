@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <limits>
 
 namespace tightkv::test {
 
@@ -11,6 +12,11 @@ inline std::atomic<std::int64_t> live_allocations{0};
 
 /// The allocation that makes `allocations` equal to this throws.
 inline std::atomic<std::int64_t> failing_allocation{-1};
+
+inline constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
+
+/// The same, but every later one throws too.
+inline std::atomic<std::int64_t> exhausted_from{kNever};
 
 // The thread sanitizer insists on its own.
 #ifdef TIGHTKV_KEEP_OPERATOR_NEW

@@ -65,7 +65,7 @@ const Cache& cache_for(std::span<const std::byte> snapshot) {
   }();
   const auto header =
       std::string_view(reinterpret_cast<const char*>(snapshot.data()), snapshot.size())
-          .substr(0, 1024);
+          .substr(0, 2048);
   return *std::find_if(caches.begin(), caches.end() - 1, [&](const Cache& cache) {
     return header.find(cache.options().policy->name) != std::string_view::npos;
   });
@@ -83,6 +83,20 @@ void try_to_load(std::span<const std::byte> snapshot) {
   if (cache.stats().bytes != 0) std::abort();
 }
 
+/// Replaces a snapshot that loads with what this release writes of it, and returns its new size.
+std::size_t save_again(std::span<std::byte> room, std::size_t size) {
+  const std::span snapshot = room.first(size);
+  repair_checksums(snapshot);
+  try {
+    const std::vector<std::byte> again = cache_for(snapshot).from_bytes(snapshot).to_bytes();
+    if (again.size() > room.size()) return size;
+    std::copy(again.begin(), again.end(), room.begin());
+    return again.size();
+  } catch (const SnapshotError&) {
+    return size;
+  }
+}
+
 }  // namespace
 }  // namespace tightkv::detail
 
@@ -95,18 +109,24 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   return 0;
 }
 
-/// Most of a file is numbers that mean little, and most changes of size are refused at once. So
-/// most mutations keep the size, and half of them aim at the tables that follow the header.
+/// The seeds are of version 1, so some mutations only bring a file up to the newest. Most of a file
+/// is numbers that mean little, and most changes of size are refused at once. So most of the others
+/// keep the size, and aim at the header or at the tables that follow it.
 extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size,
                                                std::size_t most, unsigned seed) {
-  constexpr std::size_t kTableBytes = 320;
+  constexpr std::size_t kTableBytes = 512;
+  if (seed % 16 == 8) {
+    return tightkv::detail::save_again(std::as_writable_bytes(std::span(data, most)), size);
+  }
   std::uint64_t header = 0;
   if (size >= sizeof header) std::memcpy(&header, data, sizeof header);
-  if (seed % 8 == 0 || header >= size || size - header < sizeof header + kTableBytes) {
+  if (seed % 16 == 0 || header == 0 || header >= size ||
+      size - header < sizeof header + kTableBytes) {
     return LLVMFuzzerMutate(data, size, most);
   }
-  const bool tables = seed % 2 == 1;
-  const std::size_t length = tables ? kTableBytes : size;
-  LLVMFuzzerMutate(tables ? data + sizeof header + header : data, length, length);
+  std::span target(data, size);
+  if (seed % 2 == 1) target = target.subspan(sizeof header + header, kTableBytes);
+  if (seed % 8 == 2) target = target.subspan(sizeof header, header);
+  LLVMFuzzerMutate(target.data(), target.size(), target.size());
   return size;
 }

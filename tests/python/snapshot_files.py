@@ -8,35 +8,51 @@ import safetensors.numpy
 from tightkv._core import digest
 
 SEGMENT = 65536
-TENSORS = {
-    "layers": "I64",
-    "lanes": "I64",
-    "protected": "I64",
-    "pages": "I32",
-    "blocks": "U8",
-    "extra": "U8",
-    "checksums": "U8",
+TENSORS = ["layers", "lanes", "protected", "pages", "blocks", "extra"]
+DTYPES = {"int64": "I64", "uint8": "U8"}
+ATTACHMENTS = ["query_moments", "home_anchor", "tally", "policy_memory"]
+VERSION_1_COLUMNS = {
+    "layers": "length horizon",
+    "lanes": "pages query_moments home_anchor tally policy_memory",
+    "pages": "first last count capacity anchors listed has_home",
+}
+IF_ABSENT = {
+    "layers": {"horizon": 0},
+    "lanes": dict.fromkeys(ATTACHMENTS, -1),
+    "pages": {"listed": 0, "has_home": 0},
 }
 BITS = {"exact": 0, "int8": 8, "int4": 4, "int3": 3, "int2": 2}
 
 
+def metadata_of(snapshot):
+    return json.loads(snapshot[8 : 8 + int.from_bytes(snapshot[:8], "little")])["__metadata__"]
+
+
 def take_apart(snapshot):
-    """The metadata, and tensors that may be edited."""
-    header = json.loads(snapshot[8 : 8 + int.from_bytes(snapshot[:8], "little")])
-    tensors = {name: array.copy() for name, array in safetensors.numpy.load(snapshot).items()}
-    return header["__metadata__"], tensors
+    """The metadata, and tensors that may be edited. A table is a dict, with every column."""
+    metadata, stored = metadata_of(snapshot), safetensors.numpy.load(snapshot)
+    tensors = {name: stored[name].copy() for name in TENSORS}
+    for table, defaults in IF_ABSENT.items():
+        names = VERSION_1_COLUMNS[table] if metadata["version"] == "1" else metadata.pop(table)
+        cells = tensors[table].astype(np.int64)
+        tensors[table] = {name: np.full(len(cells), value) for name, value in defaults.items()}
+        tensors[table] |= zip(names.split(), cells.T, strict=True)
+    return metadata, tensors
 
 
 def put_together(metadata, tensors):
-    """With correct checksums, whatever the rest holds."""
+    """Laid out as version 2, with correct checksums, whatever the rest holds."""
     header_bytes = 4096
-    data = b"".join(tensors[name].tobytes() for name in TENSORS if name != "checksums")
+    metadata = {table: " ".join(tensors[table]) for table in IF_ABSENT} | metadata
+    tensors = tensors | {table: np.stack([*tensors[table].values()], 1) for table in IF_ABSENT}
+    data = b"".join(tensor.tobytes() for tensor in tensors.values())
     segments = -(-(header_bytes + len(data)) // SEGMENT)
-    tensors = tensors | {"checksums": np.empty((segments, 16), np.uint8)}
+    tensors["checksums"] = np.empty((segments, 16), np.uint8)
     header, offset = {"__metadata__": metadata}, 0
-    for name, dtype in TENSORS.items():
-        offsets = [offset, offset := offset + tensors[name].nbytes]
-        header[name] = {"dtype": dtype, "shape": tensors[name].shape, "data_offsets": offsets}
+    for name, tensor in tensors.items():
+        offsets = [offset, offset := offset + tensor.nbytes]
+        dtype = DTYPES[tensor.dtype.name]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header).encode().ljust(header_bytes - 8)
     body = np.frombuffer(len(text).to_bytes(8, "little") + text + data, np.uint8)
     return body.tobytes() + b"".join(digest(body[i * SEGMENT :][:SEGMENT]) for i in range(segments))
@@ -46,16 +62,22 @@ def decode(snapshot):
     """(positions, keys, values) of every token held, for each lane."""
     metadata, tensors = take_apart(snapshot)
     settings = json.loads(metadata["settings"])
-    blocks, pages, rows = _Bytes(tensors["blocks"]), iter(tensors["pages"]), iter(tensors["lanes"])
+    blocks = _Bytes(tensors["blocks"])
+    pages, rows = _rows(tensors["pages"]), _rows(tensors["lanes"])
     lanes = []
     for index in range(settings["layers"]):
         layer = {name: v[index] if isinstance(v, list) else v for name, v in settings.items()}
         for _ in range(layer["kv_heads"]):
-            count, *attachments = next(rows)
-            decoded = [_page(blocks, layer, *next(pages).tolist()) for _ in range(count)]
+            row = next(rows)
+            decoded = [_page(blocks, layer, **next(pages)) for _ in range(row["pages"])]
             lanes.append([np.concatenate(arrays) for arrays in zip(*decoded, strict=True)])
-            blocks.take(np.uint8, sum(max(size, 0) for size in attachments))
+            blocks.take(np.uint8, sum(max(row[name], 0) for name in ATTACHMENTS))
     return lanes
+
+
+def _rows(table):
+    for row in zip(*table.values(), strict=True):
+        yield dict(zip(table, map(int, row), strict=True))
 
 
 class _Bytes:

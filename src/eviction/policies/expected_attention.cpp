@@ -2,6 +2,8 @@
 // Gaussian per query head. A token scores the attention that it can expect from that Gaussian over
 // the next `ahead` positions, plus `epsilon`, times the norm of its value. Sinks score infinity,
 // and their queries are left out.
+#include <array>
+#include <cstddef>
 #include <cstring>
 #include <limits>
 
@@ -18,7 +20,12 @@ namespace {
 struct alignas(64) Header {
   std::int64_t samples;
   std::int64_t group;
+  std::array<std::byte, 48> zeros;
 };
+
+static_assert(sizeof(Header) == 64 && offsetof(Header, samples) == 0 &&
+                  offsetof(Header, group) == 8,
+              "snapshots hold these bytes; keep anything more in a new attachment");
 
 std::size_t floats_per_head(std::size_t width) { return width + width * width; }
 

@@ -97,8 +97,8 @@ std::vector<Part> parts_to_look_for(const Steps& steps, std::int64_t length) {
   return parts;
 }
 
-Plan longest_hit(const Steps& steps, const std::set<Part>& present, std::int64_t length) {
-  Plan plan;
+HitPlan longest_hit(const Steps& steps, const std::set<Part>& present, std::int64_t length) {
+  HitPlan plan;
   for (std::int64_t end = steps.first_end; end <= length && present.contains(Steps::full(end, 0));
        end += kPageTokens) {
     plan.length = end;

@@ -18,12 +18,12 @@ std::vector<Part> parts_on_offer(const Steps& steps, const SequenceState& sequen
 /// Every part that a hit of at most `length` tokens might take.
 std::vector<Part> parts_to_look_for(const Steps& steps, std::int64_t length);
 
-struct Plan {
+struct HitPlan {
   std::int64_t length = 0;
   std::vector<Part> parts;  // In order.
 };
 
 /// The longest hit of at most `length` tokens that can be put together from the parts `present`.
-Plan longest_hit(const Steps& steps, const std::set<Part>& present, std::int64_t length);
+HitPlan longest_hit(const Steps& steps, const std::set<Part>& present, std::int64_t length);
 
 }  // namespace tightkv::detail

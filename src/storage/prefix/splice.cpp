@@ -59,7 +59,7 @@ struct Choice {
 };
 
 /// Newest first, in any one lane: the windows' parts, then those with the sinks.
-std::vector<Choice> choices_of(const Plan& plan, const LoadedParts& loaded) {
+std::vector<Choice> choices_of(const HitPlan& plan, const LoadedParts& loaded) {
   std::vector<Choice> choices;
   for (const Part& part : plan.parts) {
     if (part.kind != Part::kSealed) continue;
@@ -88,16 +88,16 @@ void join_lane(std::span<const Choice> choices, std::size_t layer, std::size_t h
 
 }  // namespace
 
-Draft cut_part(const SequenceState& sequence, const Part& part) {
+PendingContents cut_part(const SequenceState& sequence, const Part& part) {
   CacheState& cache = *sequence.cache;
-  Draft draft(cache);
+  PendingContents pending(cache);
   if (part.kind == Part::kWhole) {
-    draft.layers = sequence.layers;
-    draft.protected_positions = sequence.protected_positions;
-    return draft;
+    pending.layers = sequence.layers;
+    pending.protected_positions = sequence.protected_positions;
+    return pending;
   }
-  for (std::size_t i = 0; i < draft.layers.size(); ++i) {
-    const LayerRef ref{cache.runtime, cache.layers[i], draft.layers[i]};
+  for (std::size_t i = 0; i < pending.layers.size(); ++i) {
+    const LayerRef ref{cache.runtime, cache.layers[i], pending.layers[i]};
     ref.layer.length = part.end;
     const Stretch stretch = stretch_of(part, ref.config);
     for (int head = 0; head < ref.config.heads && !stretch.empty(); ++head) {
@@ -106,7 +106,7 @@ Draft cut_part(const SequenceState& sequence, const Part& part) {
       if (part.kind == Part::kSealed) seal_lane(ref, origin, ref.layer.lanes[head]);
     }
   }
-  return draft;
+  return pending;
 }
 
 bool holds_part(const CacheState& cache, const Contents& contents, const Part& part) {
@@ -119,7 +119,7 @@ bool holds_part(const CacheState& cache, const Contents& contents, const Part& p
   return true;
 }
 
-Contents join_parts(const CacheState& cache, const Plan& plan, const LoadedParts& loaded) {
+Contents join_parts(const CacheState& cache, const HitPlan& plan, const LoadedParts& loaded) {
   const std::vector<Choice> choices = choices_of(plan, loaded);
   Contents joined{cache.empty_layers(), {}};
   for (std::size_t i = 0; i < joined.layers.size(); ++i) {

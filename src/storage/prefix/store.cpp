@@ -5,7 +5,6 @@
 #include <new>
 
 #include "common/errors.h"
-#include "storage/container.h"
 #include "storage/prefix/directory.h"
 #include "storage/settings.h"
 
@@ -13,6 +12,9 @@ namespace tightkv::detail {
 namespace {
 
 constexpr std::chrono::hours kLongestTimeout(24);
+
+/// Of how keys are made, and not of the snapshots under them. Raising it orphans every store.
+constexpr char kKeyVersion = '1';
 
 void check_options(const CacheOptions& cache, const PrefixStoreOptions& options) {
   if (!(options.timeout.count() > 0 && options.timeout < kLongestTimeout)) {
@@ -53,137 +55,137 @@ Store::Store(const Cache& cache, const PrefixStoreOptions& options, HashFunction
     backend = directory_backend(options.directory, options.max_bytes, options.timeout);
   }
   if (!backend) {
-    shelf_ = memory_shelf();
+    storage_ = memory_storage();
     return;
   }
-  // With the version in every key, releases that share a store never meet each other's entries.
-  const std::string name = message(kSnapshotVersion, Settings(cache_->options).portable_text());
+  const std::string name =
+      std::string(1, kKeyVersion).append(Settings(cache_->options).portable_text());
   root_ = hash_(std::as_bytes(std::span(name)));
-  shelf_ = backend_shelf(cache_, std::move(backend), options.timeout);
+  storage_ = backend_storage(cache_, std::move(backend), options.timeout);
 }
 
-Visit Store::visit_for(TokenIds tokens, std::string_view salt) const {
+StoreCall Store::begin_call(TokenIds tokens, std::string_view salt) const {
   return {std::make_shared<const Prefix>(hash_, root_, steps_, tokens, salt)};
 }
 
-Plan Store::plan_for(Match match, const std::set<Part>& present, std::int64_t length) const {
+HitPlan Store::plan_for(Match match, const std::set<Part>& present, std::int64_t length) const {
   if (match == Match::kPrefix) return longest_hit(steps_, present, length);
-  return present.contains(Part::whole(length)) ? Plan{length, {Part::whole(length)}} : Plan{};
+  return present.contains(Part::whole(length)) ? HitPlan{length, {Part::whole(length)}} : HitPlan{};
 }
 
-void Store::report(const Visit& visit) const {
-  if (visit.trouble.empty()) return;
-  const std::string text = message("prefix store: ", visit.trouble);
+void Store::report(const StoreCall& call) const {
+  if (call.trouble.empty()) return;
+  const std::string text = message("prefix store: ", call.trouble);
   if (options_.warn) return options_.warn(text);
   std::fprintf(stderr, "tightkv: %s\n", text.c_str());
 }
 
-/// Stores what the shelf lacks, and returns how many of the tokens can then be found.
-std::int64_t Store::stock(Visit& visit, Match match, const Sequence& sequence) {
+/// Stores what the storage lacks, and returns how many of the tokens can then be found.
+std::int64_t Store::add_missing(StoreCall& call, Match match, const Sequence& sequence) {
   const LockedSequence locked(sequence);
   if (locked->cache != cache_) {
     refuse("the sequence belongs to another cache; pass one of the cache that the store has");
   }
-  const std::int64_t length = visit.prefix->length();
+  const std::int64_t length = call.prefix->length();
   std::vector<Part> offered;
   std::set<Part> present;
   if (match == Match::kPrefix) {
     offered = parts_on_offer(steps_, *locked, length);
-    present = shelf_->find(visit, offered);
+    present = storage_->find(call, offered);
   } else {
     check_whole(*locked, length);
     if (length != 0) offered.push_back(Part::whole(length));
   }
-  if (!visit.trouble.empty()) return 0;
+  if (!call.trouble.empty()) return 0;
   const std::vector<Part> missing = parts_not_in(offered, present);
   const std::int64_t had = plan_for(match, present, length).length;
   const std::int64_t wanted = plan_for(match, {offered.begin(), offered.end()}, length).length;
-  shelf_->add(visit, missing, *locked, options_.max_bytes);
+  storage_->add(call, missing, *locked, options_.max_bytes);
   try {
-    shelf_->touch(visit, offered);
+    storage_->touch(call, offered);
     if (missing.empty()) return had;
-    shelf_->trim(visit, options_.max_bytes);
-    const std::int64_t kept = plan_for(match, shelf_->find(visit, offered), length).length;
+    storage_->trim(call, options_.max_bytes);
+    const std::int64_t kept = plan_for(match, storage_->find(call, offered), length).length;
     if (kept < wanted) {
-      visit.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
-                             "max_bytes from ", options_.max_bytes, ", or unpin something"));
+      call.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
+                            "max_bytes from ", options_.max_bytes, ", or unpin something"));
     }
     return kept;
   } catch (const std::bad_alloc&) {
     // The store has changed, so the call must not fail. It just cannot vouch for any token.
-    shelf_->trim(visit, options_.max_bytes);
+    storage_->trim(call, options_.max_bytes);
     return 0;
   }
 }
 
 std::int64_t Store::put(Match match, TokenIds tokens, const Sequence& sequence,
                         std::string_view salt) {
-  Visit visit = visit_for(tokens, salt);
-  const std::int64_t stored = stock(visit, match, sequence);
-  report(visit);
+  StoreCall call = begin_call(tokens, salt);
+  const std::int64_t stored = add_missing(call, match, sequence);
+  report(call);
   return stored;
 }
 
 Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
-  Visit visit = visit_for(tokens, salt);
+  StoreCall call = begin_call(tokens, salt);
   // The last token is left to be computed, since the caller needs its logits.
   const std::int64_t length = std::ssize(tokens) - (match == Match::kPrefix ? 1 : 0);
   std::set<Part> present =
-      shelf_->find(visit, match == Match::kPrefix ? parts_to_look_for(steps_, length)
-                                                  : std::vector{Part::whole(length)});
+      storage_->find(call, match == Match::kPrefix ? parts_to_look_for(steps_, length)
+                                                   : std::vector{Part::whole(length)});
   LoadedParts loaded;
-  Plan plan;
+  HitPlan plan;
   // A part may be gone or damaged by the time it is loaded, and a shorter hit may need others.
   for (bool complete = false; !complete;) {
     plan = plan_for(match, present, length);
-    shelf_->load(visit, parts_not_in(plan.parts, loaded), loaded);
+    storage_->load(call, parts_not_in(plan.parts, loaded), loaded);
     const std::vector<Part> lost = parts_not_in(plan.parts, loaded);
     for (const Part& part : lost) present.erase(part);
     complete = lost.empty();
   }
-  shelf_->touch(visit, plan.parts);
+  storage_->touch(call, plan.parts);
   const bool whole = match == Match::kWhole && plan.length != 0;
   Sequence sequence = sequence_from(
       cache_, whole ? loaded.begin()->second->contents() : join_parts(*cache_, plan, loaded));
   ++(plan.length != 0 ? hits_ : misses_);
   hit_tokens_ += plan.length;
-  report(visit);
+  report(call);
   return sequence;
 }
 
 std::int64_t Store::pin(TokenIds tokens, std::string_view salt) {
-  Visit visit = visit_for(tokens, salt);
+  StoreCall call = begin_call(tokens, salt);
   const std::int64_t length = std::ssize(tokens);
   std::vector<Part> wanted = parts_to_look_for(steps_, length);
   wanted.push_back(Part::whole(length));
-  const std::set<Part> present = shelf_->find(visit, wanted);
-  Plan plan = plan_for(Match::kPrefix, present, length);
+  const std::set<Part> present = storage_->find(call, wanted);
+  HitPlan plan = plan_for(Match::kPrefix, present, length);
   if (present.contains(wanted.back())) {
     plan.length = length;
     plan.parts.push_back(wanted.back());
   }
-  if (!plan.parts.empty()) shelf_->pin(visit, pin_name(*visit.prefix), plan.parts);
-  report(visit);
-  return visit.trouble.empty() ? plan.length : 0;
+  if (!plan.parts.empty()) storage_->pin(call, pin_name(*call.prefix), plan.parts);
+  report(call);
+  return call.trouble.empty() ? plan.length : 0;
 }
 
 void Store::unpin(TokenIds tokens, std::string_view salt) {
-  Visit visit = visit_for(tokens, salt);
-  shelf_->pin(visit, pin_name(*visit.prefix), {});
-  shelf_->trim(visit, options_.max_bytes);
-  report(visit);
+  StoreCall call = begin_call(tokens, salt);
+  storage_->pin(call, pin_name(*call.prefix), {});
+  storage_->trim(call, options_.max_bytes);
+  report(call);
 }
 
 void Store::clear() {
-  Visit visit;
-  shelf_->trim(visit, 0);
-  report(visit);
+  StoreCall call;
+  storage_->trim(call, 0);
+  report(call);
 }
 
 PrefixStats Store::stats() {
-  Visit visit;
-  const std::size_t bytes = shelf_->trim(visit, std::numeric_limits<std::size_t>::max());
-  report(visit);
+  StoreCall call;
+  const std::size_t bytes = storage_->trim(call, std::numeric_limits<std::size_t>::max());
+  report(call);
   return {hits_, misses_, hit_tokens_, bytes};
 }
 

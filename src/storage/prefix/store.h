@@ -6,7 +6,7 @@
 #include <memory>
 #include <string_view>
 
-#include "storage/prefix/shelf.h"
+#include "storage/prefix/part_storage.h"
 
 namespace tightkv::detail {
 
@@ -25,18 +25,18 @@ class Store {
   PrefixStats stats();
 
  private:
-  [[nodiscard]] Visit visit_for(TokenIds tokens, std::string_view salt) const;
-  [[nodiscard]] Plan plan_for(Match match, const std::set<Part>& present,
-                              std::int64_t length) const;
-  std::int64_t stock(Visit& visit, Match match, const Sequence& sequence);
-  void report(const Visit& visit) const;
+  [[nodiscard]] StoreCall begin_call(TokenIds tokens, std::string_view salt) const;
+  [[nodiscard]] HitPlan plan_for(Match match, const std::set<Part>& present,
+                                 std::int64_t length) const;
+  std::int64_t add_missing(StoreCall& call, Match match, const Sequence& sequence);
+  void report(const StoreCall& call) const;
 
   const std::shared_ptr<CacheState> cache_;
   const PrefixStoreOptions options_;
   const Steps steps_;
   const HashFunction hash_;
   Digest root_{};
-  std::unique_ptr<Shelf> shelf_;
+  std::unique_ptr<PartStorage> storage_;
   std::atomic<std::size_t> hits_{0};
   std::atomic<std::size_t> misses_{0};
   std::atomic<std::size_t> hit_tokens_{0};

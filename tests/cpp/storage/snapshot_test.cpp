@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
+#include <iterator>
+#include <sstream>
 
 #include "reference.h"
 #include "storage/hash.h"
@@ -14,6 +16,48 @@ double weighted_sum(const std::vector<float>& rows, std::size_t token, int dim) 
   double sum = 0;
   for (int c = 0; c < dim; ++c) sum += rows[token * dim + c] * (c % 7 - 2.5);
   return sum;
+}
+
+/// That of tests/python/released_files.py, from token `start` on.
+Array noise(std::uint32_t seed, int start, int stop, int heads) {
+  Array array(stop - start, heads, 32);
+  std::uint32_t index = start * heads * 32 + seed * 1'000'003;
+  for (float& value : array.data) {
+    const std::uint32_t x = index++ * 2654435761U;
+    value = static_cast<float>((x ^ x >> 15) * 2246822519U >> 22) / 256 - 2;
+  }
+  return array;
+}
+
+std::vector<double> next_row(std::istream& file) {
+  std::string line;
+  std::getline(file, line);
+  std::istringstream numbers(line);
+  return {std::istream_iterator<double>(numbers), {}};
+}
+
+TEST(Snapshot, EvictedSequencesOfVersion1GoOnAsTheyDid) {
+  const LayerOptions layer{.kv_heads = 1,
+                           .head_dim = 32,
+                           .format = Format::kInt4,
+                           .recent = 8,
+                           .sinks = 2,
+                           .rope = Rope{{1.0, 0.01}}};
+  const auto folder = std::filesystem::path(TIGHTKV_TEST_DATA) / "snapshots/v1/evicted";
+  for (const std::string policy :
+       {"echo", "expected_attention", "h2o", "keydiff", "knorm", "snapkv", "streaming", "tova"}) {
+    SCOPED_TRACE(policy);
+    const Cache cache({.layers = {layer}, .policy = Policy{policy}, .identity = "version 1"});
+    Sequence sequence = cache.load(folder / (policy + ".safetensors"));
+    std::ifstream expected(folder / (policy + ".txt"));
+    const std::vector<std::int64_t> held = sequence.read(0, 0).positions;
+    EXPECT_EQ(std::vector<double>(held.begin(), held.end()), next_row(expected));
+    next_row(expected);  // Scores.
+    Array out(4, 2, 32);
+    sequence.attend(0, noise(0, 200, 204, 2).in(), noise(1, 200, 204, 1).in(),
+                    noise(2, 200, 204, 1).in(), out.out());
+    EXPECT_LT(relative_error(out.data, next_row(expected)), 0.02);
+  }
 }
 
 TEST(Snapshot, FilesOfVersion1HoldWhatTheyDid) {

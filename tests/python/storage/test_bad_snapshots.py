@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import tightkv
 from reference import contents, inv_freq, make_cache, qkv
-from snapshot_files import put_together, take_apart
+from snapshot_files import ATTACHMENTS, put_together, take_apart
 from tightkv import SnapshotError
 
 ROPE = tightkv.Rope(inv_freq(64))
@@ -87,19 +87,14 @@ def with_header(text):
         (safetensors.numpy.save({"weight": np.zeros(4)}, {"format": "pt"}), 'format is "pt"'),
         (safetensors.numpy.save({"weight": np.zeros(4)}), "not a tightkv file"),
         (with_header(b"[" * 200_000 + b"]" * 200_000), "not a JSON object"),
+        (with_header(b"[" + b"{}," * 1_000_000 + b"{}]"), "not a JSON object"),
         (with_header(b'{"\xff": 1}'), "not a JSON object"),
     ],
-    ids=["gguf", "noise", "weights", "no metadata", "deep", "not UTF-8"],
+    ids=["gguf", "noise", "weights", "no metadata", "deep", "wide", "not UTF-8"],
 )
 def test_a_foreign_file_is_refused(cache, content, cause):
     with pytest.raises(SnapshotError, match=cause):
         cache.from_bytes(content)
-
-
-def test_a_newer_file_says_to_upgrade(cache):
-    metadata, tensors = take_apart(cache.sequence().to_bytes())
-    with pytest.raises(SnapshotError, match=r'version "2".*upgrade'):
-        cache.from_bytes(safetensors.numpy.save(tensors, metadata | {"version": "2"}))
 
 
 BASE = {"kv_heads": 2, "window": 100, "identity": "a", "rope": ROPE, "policy": "snapkv", "sinks": 4}
@@ -152,59 +147,76 @@ def test_what_gives_the_bytes_no_meaning_may_differ():
     assert cache.from_bytes(saved(**BASE)).length() == 200
 
 
-FIRST, LAST, COUNT, CAPACITY, ANCHORS, LISTED, HAS_HOME = range(7)
-
-
 @pytest.mark.parametrize(
-    ("tensor", "index", "value", "cause"),
+    ("table", "column", "row", "value", "cause"),
     [
-        ("layers", (0, 0), -1, "impossible length"),
-        ("layers", (0, 0), 2**31, "impossible length"),
-        ("layers", (0, 0), 199, "out of order"),
-        ("layers", (0, 1), 70, "window"),
-        ("lanes", (0, 0), 2**40, "more pages"),
-        ("lanes", (0, 0), -1, "more pages"),
-        ("lanes", (0, 0), 4, "belong to no head"),
-        ("lanes", (0, 1), 2**40, "more bytes"),
-        ("lanes", (0, 2), -2, "more bytes"),
-        ("lanes", (0, 2), 0, "home anchor"),
-        ("lanes", (0, 3), 0, "policy"),
-        ("lanes", (0, 3), 804, "scores for tokens"),
-        ("pages", (0, CAPACITY), 80, "capacity"),
-        ("pages", (0, COUNT), 17, "overfull"),
-        ("pages", (1, ANCHORS), 17, "anchors"),
-        ("pages", (1, FIRST), 3, "out of order"),
-        ("pages", (1, LAST), 2**31 - 1, "out of order"),
-        ("pages", (1, LISTED), 2, "flags"),
-        ("pages", (1, HAS_HOME), 1, "home anchor"),
-        ("pages", (3, ANCHORS), 1, "sealed page"),
+        ("layers", "length", 0, -1, "impossible length"),
+        ("layers", "length", 0, 2**31, "impossible length"),
+        ("layers", "length", 0, 199, "out of order"),
+        ("layers", "horizon", 0, 70, "window"),
+        ("lanes", "pages", 0, 2**40, "more pages"),
+        ("lanes", "pages", 0, -1, "more pages"),
+        ("lanes", "pages", 0, 4, "belong to no head"),
+        ("lanes", "query_moments", 0, 2**40, "more bytes"),
+        ("lanes", "home_anchor", 0, -2, "more bytes"),
+        ("lanes", "home_anchor", 0, 0, "home anchor"),
+        ("lanes", "tally", 0, 0, "policy"),
+        ("lanes", "tally", 0, 804, "scores for tokens"),
+        ("pages", "capacity", 0, 80, "capacity"),
+        ("pages", "count", 0, 17, "overfull"),
+        ("pages", "count", 0, 256 + 4, "count has the impossible value 260"),
+        ("pages", "has_home", 0, 1, "flags"),
+        ("pages", "anchors", 1, 17, "anchors"),
+        ("pages", "first", 1, 3, "out of order"),
+        ("pages", "first", 1, 2**32 + 4, "first has the impossible value"),
+        ("pages", "last", 1, 2**31 - 1, "out of order"),
+        ("pages", "listed", 1, 2, "listed has the impossible value 2"),
+        ("pages", "has_home", 1, 1, "home anchor"),
+        ("pages", "anchors", 3, 1, "sealed page"),
     ],
 )
-def test_forged_tables_are_refused(tensor, index, value, cause):
+def test_forged_tables_are_refused(table, column, row, value, cause):
     options = {"format": "int4", "policy": "snapkv"}
     metadata, tensors = take_apart(saved(**options))
     assert make_cache(**options).from_bytes(put_together(metadata, tensors)).length() == 200
-    tensors[tensor][index] = value
+    tensors[table][column][row] = value
     with pytest.raises(SnapshotError, match=cause):
         make_cache(**options).from_bytes(put_together(metadata, tensors))
 
 
 @pytest.mark.parametrize(
+    ("forged", "cause"),
+    [
+        ({"layers": "horizon"}, "lacks the column length"),
+        ({"layers": "length length"}, "column length twice"),
+        ({"layers": "length"}, 'tensor "layers"'),
+        ({"settings": "[]"}, "not a JSON object"),
+        ({"settings": "{}"}, "lacks the setting layers"),
+    ],
+)
+def test_forged_metadata_is_refused(cache, forged, cause):
+    metadata, tensors = take_apart(cache.sequence().to_bytes())
+    with pytest.raises(SnapshotError, match=f"damaged.*{cause}"):
+        cache.from_bytes(put_together(metadata | forged, tensors))
+
+
+@pytest.mark.parametrize(
     ("policy", "attachment", "offset", "value"),
     [
-        ("snapkv", 1, 0, 129),  # Samples in the query moments.
-        ("snapkv", 4, 0, 65),  # Tokens remembered.
-        ("snapkv", 4, 4, 3),  # Query heads.
-        ("snapkv", 4, 16, 199),  # The first position remembered.
-        ("tova", 4, 4, 0),
-        ("expected_attention", 4, 4, -1),
-        ("expected_attention", 4, 8, 3),
+        ("snapkv", "query_moments", 0, 129),  # Samples in the query moments.
+        ("snapkv", "policy_memory", 0, 65),  # Tokens remembered.
+        ("snapkv", "policy_memory", 4, 3),  # Query heads.
+        ("snapkv", "policy_memory", 16, 199),  # The first position remembered.
+        ("tova", "policy_memory", 4, 0),
+        ("expected_attention", "policy_memory", 4, -1),
+        ("expected_attention", "policy_memory", 8, 3),
     ],
 )
 def test_forged_attachments_are_refused(policy, attachment, offset, value):
     options = {"format": "int4", "policy": policy, "rope": ROPE}
     metadata, tensors = take_apart(saved(**options))
-    start = offset - tensors["lanes"][0, attachment:].clip(0).sum()
+    last_ones = ATTACHMENTS[ATTACHMENTS.index(attachment) :]
+    start = offset - sum(max(tensors["lanes"][name][0], 0) for name in last_ones)
     tensors["blocks"][start : start + 4].view(np.int32)[0] = value
     with pytest.raises(SnapshotError, match=r"moments|policy"):
         make_cache(**options).from_bytes(put_together(metadata, tensors))

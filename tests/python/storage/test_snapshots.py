@@ -118,9 +118,10 @@ def test_a_snapshot_large_enough_for_threads_loads():
 def test_the_safetensors_package_opens_it(tmp_path):
     filled(make_cache(format="int4", identity="modèle"), 100).save(tmp_path / "a")
     with safetensors.safe_open(tmp_path / "a", "numpy") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
         assert json.loads(file.metadata()["settings"])["identity"] == "modèle"
-        assert file.get_tensor("layers").tolist() == [[100, 0]]
+        assert file.metadata()["layers"] == "length"
+        assert file.get_tensor("layers").tolist() == [[100]]
 
 
 def test_rolled_back_tokens_are_not_written():

@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 
 import tightkv
-from reference import FORMATS, error
+from reference import FORMATS, USUAL_ERROR, error
 from released_files import (
+    DIM,
     POLICIES,
     VERSION_1,
     attend_both,
     evicting_cache,
+    noise,
     read_rows,
     sequel,
     windowed_cache,
 )
+from snapshot_files import metadata_of, take_apart
+from tightkv._redis import RedisBackend
 from tightkv._snapshot_settings import saved_keywords
 
 ROUNDING = 0.02  # Instruction sets round queries and weights differently.
@@ -76,3 +80,32 @@ def test_a_store_with_windows_goes_on_as_it_did(tmp_path, isa):
     store.unpin(range(69))
     store.clear()
     assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("path", sorted(VERSION_1.rglob("*.safetensors")), ids=lambda p: p.stem)
+def test_saving_it_again_keeps_every_number_and_byte(path):
+    again = tightkv.Cache(**saved_keywords(path)).load(path).to_bytes()
+    (metadata, tensors), (metadata_then, tensors_then) = map(take_apart, [again, path.read_bytes()])
+    assert metadata == metadata_then | {"version": "2"}
+    np.testing.assert_equal(tensors, tensors_then | {"extra": []})
+
+
+def test_both_versions_make_one_hit(shared_url):
+    """The first 132 tokens are in entries of version 1, under the keys that it gave them."""
+    old = {file.stem: file.read_bytes() for file in (VERSION_1 / "windowed_store").glob("*.tkv")}
+    assert {metadata_of(entry)["version"] for entry in old.values()} == {"1"}
+    if isinstance(shared_url, str):
+        RedisBackend(shared_url, timeout=5).write(list(old), list(old.values()))
+    else:
+        shutil.copytree(VERSION_1 / "windowed_store", shared_url)
+    cache = windowed_cache()
+    store, in_memory = tightkv.PrefixStore(cache, shared_url), tightkv.PrefixStore(cache)
+    seq = store.get(range(133))
+    assert seq.length() == 132
+    attend_both(seq, 260)
+    assert store.put(range(260), seq) == in_memory.put(range(260), seq) == 260
+    for hit in store.get(range(261)), in_memory.get(range(261)):
+        for layer, oldest in enumerate([0, 240]):
+            positions, keys, _ = hit.read(layer, 0)
+            assert positions.tolist() == list(range(oldest, 260))
+            assert error(keys, noise(3 * layer + 1, 260, DIM)[oldest:]) < USUAL_ERROR["int4"]

@@ -16,7 +16,7 @@
 namespace tightkv::detail {
 
 /// One call to a store.
-struct Visit {
+struct StoreCall {
   std::shared_ptr<const Prefix> prefix;
   std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
   std::string trouble{};  // The first thing that went wrong, for the call's one warning.
@@ -27,30 +27,30 @@ struct Visit {
   }
 };
 
-/// Parts belong to the visit's prefix. A shelf that fails complains, and acts as if it were empty.
-class Shelf {
+/// Parts belong to the call's prefix. Storage that fails complains, and acts as if it were empty.
+class PartStorage {
  public:
-  virtual ~Shelf() = default;
+  virtual ~PartStorage() = default;
 
-  virtual std::set<Part> find(Visit& visit, std::span<const Part> parts) = 0;
+  virtual std::set<Part> find(StoreCall& call, std::span<const Part> parts) = 0;
 
   /// Adds to `loaded` those of the parts that it can.
-  virtual void load(Visit& visit, std::span<const Part> parts, LoadedParts& loaded) = 0;
+  virtual void load(StoreCall& call, std::span<const Part> parts, LoadedParts& loaded) = 0;
 
   /// Cuts the parts from a sequence and keeps them, in order, for as long as they fit in `room`.
-  virtual void add(Visit& visit, std::span<const Part> parts, const SequenceState& sequence,
+  virtual void add(StoreCall& call, std::span<const Part> parts, const SequenceState& sequence,
                    std::size_t room) = 0;
 
   /// These do what those of PrefixBackend do.
-  virtual void touch(Visit& visit, std::span<const Part> parts) = 0;
-  virtual void pin(Visit& visit, const Digest& name, std::span<const Part> parts) = 0;
-  virtual std::size_t trim(Visit& visit, std::size_t max_bytes) = 0;
+  virtual void touch(StoreCall& call, std::span<const Part> parts) = 0;
+  virtual void pin(StoreCall& call, const Digest& name, std::span<const Part> parts) = 0;
+  virtual std::size_t trim(StoreCall& call, std::size_t max_bytes) = 0;
 };
 
-std::unique_ptr<Shelf> memory_shelf();
+std::unique_ptr<PartStorage> memory_storage();
 
-std::unique_ptr<Shelf> backend_shelf(std::shared_ptr<CacheState> cache,
-                                     std::shared_ptr<PrefixBackend> backend,
-                                     std::chrono::duration<double> timeout);
+std::unique_ptr<PartStorage> backend_storage(std::shared_ptr<CacheState> cache,
+                                             std::shared_ptr<PrefixBackend> backend,
+                                             std::chrono::duration<double> timeout);
 
 }  // namespace tightkv::detail

@@ -2,58 +2,59 @@
 #include <map>
 #include <mutex>
 
-#include "storage/prefix/shelf.h"
+#include "storage/prefix/part_storage.h"
 
 namespace tightkv::detail {
 namespace {
 
-class MemoryShelf final : public Shelf {
+class MemoryStorage final : public PartStorage {
  public:
-  std::set<Part> find(Visit& visit, std::span<const Part> parts) override {
+  std::set<Part> find(StoreCall& call, std::span<const Part> parts) override {
     std::set<Part> found;
     const std::lock_guard lock(mutex_);
-    for (const auto entry : entries_of(*visit.prefix, parts)) found.insert(entry->part);
+    for (const auto entry : entries_of(*call.prefix, parts)) found.insert(entry->part);
     return found;
   }
 
-  void load(Visit& visit, std::span<const Part> parts, LoadedParts& loaded) override {
+  void load(StoreCall& call, std::span<const Part> parts, LoadedParts& loaded) override {
     const std::lock_guard lock(mutex_);
-    for (const auto entry : entries_of(*visit.prefix, parts)) loaded[entry->part] = entry->pages;
+    for (const auto entry : entries_of(*call.prefix, parts)) loaded[entry->part] = entry->pages;
   }
 
-  void add(Visit& visit, std::span<const Part> parts, const SequenceState& sequence,
+  void add(StoreCall& call, std::span<const Part> parts, const SequenceState& sequence,
            std::size_t room) override {
     Entries fresh;
     Index fresh_index;
     std::size_t bytes = 0;
     try {
       for (const Part& part : parts) {
-        auto pages = std::make_shared<const Held>(sequence.cache, cut_part(sequence, part));
+        auto pages =
+            std::make_shared<const OwnedContents>(sequence.cache, cut_part(sequence, part));
         if (pages->bytes() > room - bytes) break;
         bytes += pages->bytes();
-        fresh.push_back({visit.prefix->key(part), part, visit.prefix, std::move(pages)});
+        fresh.push_back({call.prefix->key(part), part, call.prefix, std::move(pages)});
         fresh_index.emplace(fresh.back().key, std::prev(fresh.end()));
       }
     } catch (const CacheFull& error) {
-      visit.complain(error.what());
+      call.complain(error.what());
     }
     const std::lock_guard lock(mutex_);
-    for (const auto old : entries_of(*visit.prefix, parts.first(fresh.size()))) erase(old);
+    for (const auto old : entries_of(*call.prefix, parts.first(fresh.size()))) erase(old);
     entries_.splice(entries_.begin(), fresh);
     index_.merge(fresh_index);
     bytes_ += bytes;
   }
 
-  void touch(Visit& visit, std::span<const Part> parts) override {
+  void touch(StoreCall& call, std::span<const Part> parts) override {
     const std::lock_guard lock(mutex_);
-    const std::vector<Entries::iterator> used = entries_of(*visit.prefix, parts);
+    const std::vector<Entries::iterator> used = entries_of(*call.prefix, parts);
     for (std::size_t i = used.size(); i-- > 0;)
       entries_.splice(entries_.begin(), entries_, used[i]);
   }
 
-  void pin(Visit& visit, const Digest& name, std::span<const Part> parts) override {
+  void pin(StoreCall& call, const Digest& name, std::span<const Part> parts) override {
     std::set<Digest> keys;
-    for (const Part& part : parts) keys.insert(visit.prefix->key(part));
+    for (const Part& part : parts) keys.insert(call.prefix->key(part));
     const std::lock_guard lock(mutex_);
     if (keys.empty()) {
       pins_.erase(name);
@@ -62,7 +63,7 @@ class MemoryShelf final : public Shelf {
     }
   }
 
-  std::size_t trim(Visit& /*visit*/, std::size_t max_bytes) override {
+  std::size_t trim(StoreCall& /*call*/, std::size_t max_bytes) override {
     const std::lock_guard lock(mutex_);
     for (auto next = entries_.end(); bytes_ > max_bytes && next != entries_.begin();) {
       const auto oldest = std::prev(next);
@@ -81,7 +82,7 @@ class MemoryShelf final : public Shelf {
     Digest key;
     Part part;
     std::shared_ptr<const Prefix> prefix;  // That of the call that stored it.
-    std::shared_ptr<const Held> pages;
+    std::shared_ptr<const OwnedContents> pages;
   };
   using Entries = std::list<Entry>;
   using Index = std::multimap<Digest, Entries::iterator>;
@@ -119,6 +120,6 @@ class MemoryShelf final : public Shelf {
 
 }  // namespace
 
-std::unique_ptr<Shelf> memory_shelf() { return std::make_unique<MemoryShelf>(); }
+std::unique_ptr<PartStorage> memory_storage() { return std::make_unique<MemoryStorage>(); }
 
 }  // namespace tightkv::detail

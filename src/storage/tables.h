@@ -1,0 +1,71 @@
+// What a snapshot says of each layer, lane and page. To store more, add {name, member, default} or
+// an attachment here, and check it in lane_checks.cpp. Never change a line that is released.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "paging/lane.h"
+#include "storage/columns.h"
+
+namespace tightkv::detail {
+
+inline constexpr auto kLayerColumns = std::to_array<Column<LayerHeader>>({
+    {"length", Member<&LayerHeader::length>()},
+    {"horizon", Member<&LayerHeader::horizon>(), 0},
+});
+
+inline constexpr auto kPageColumns = std::to_array<Column<Page>>({
+    {"first", Member<&Page::first>()},
+    {"last", Member<&Page::last>()},
+    {"count", Member<&Page::count>()},
+    {"capacity", Member<&Page::capacity>()},
+    {"anchors", Member<&Page::anchors>()},
+    {"listed", Member<&Page::listed>(), 0},
+    {"has_home", Member<&Page::has_home>(), 0},
+});
+
+struct StoredAttachment {
+  std::string_view name;
+  Attachment which;
+};
+
+/// In the order in which they follow a lane's pages.
+inline constexpr auto kStoredAttachments = std::to_array<StoredAttachment>({
+    {"query_moments", kQueryMoments},
+    {"home_anchor", kHomeAnchor},
+    {"tally", kTally},
+    {"policy_memory", kPolicyMemory},
+});
+
+static_assert(kStoredAttachments.size() == kAttachmentCount, "name each attachment above");
+
+struct LaneRow {
+  static constexpr std::int64_t kAbsent = -1;
+
+  std::int64_t pages;
+  std::array<std::int64_t, kAttachmentCount> attachment_bytes;
+};
+
+template <Attachment kWhich>
+struct BytesOf {
+  template <class Row>
+  static auto& in(Row& row) {
+    return row.attachment_bytes[kWhich];
+  }
+};
+
+template <std::size_t... kIndex>
+constexpr auto lane_columns(std::index_sequence<kIndex...> /*attachments*/) {
+  return std::to_array<Column<LaneRow>>({
+      {"pages", Member<&LaneRow::pages>()},
+      {kStoredAttachments[kIndex].name, BytesOf<kStoredAttachments[kIndex].which>(),
+       LaneRow::kAbsent}...,
+  });
+}
+
+inline constexpr auto kLaneColumns = lane_columns(std::make_index_sequence<kAttachmentCount>());
+
+}  // namespace tightkv::detail
