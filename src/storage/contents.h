@@ -16,8 +16,8 @@ struct Contents {
   std::vector<std::int64_t> protected_positions;
 };
 
-/// Contents being put together. Its new blocks are freed with it, unless it becomes OwnedContents.
-/// Blocks that it borrows must keep their owner for as long as it lives.
+/// Contents being put together. Its new blocks are freed with it, unless an owner takes it. Blocks
+/// that it borrows must keep their owner for as long as it lives.
 class PendingContents : public Contents {
  public:
   /// With an empty lane for each head.

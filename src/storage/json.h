@@ -16,7 +16,7 @@ void discard(Json& value) noexcept;
 /// The owner of a tree, which it discards. Fill it in place, starting each container from
 /// `Json::array()` or `Json::object()`: a temporary that has items would meet that destructor.
 struct JsonDocument {
-  JsonDocument() = default;
+  JsonDocument() = default;  // NOLINT(bugprone-exception-escape): a null allocates nothing.
 
   /// Null if the text is not JSON, or is nested deeply enough to endanger the stack.
   explicit JsonDocument(std::string_view text);
