@@ -15,9 +15,9 @@ Sequence read_from(const detail::Source& source, const Cache& owner,
                    std::vector<std::byte>* extra) {
   const auto& cache = detail::Access::state(owner);
   std::vector<std::byte> found;
-  const detail::OwnedContents held(
+  const detail::OwnedContents owned(
       cache, read_snapshot(source, *cache, detail::Settings(cache->options), found));
-  Sequence sequence = sequence_from(cache, held.contents());
+  Sequence sequence = sequence_from(cache, owned.contents());
   if (extra != nullptr) *extra = std::move(found);
   return sequence;
 }
