@@ -109,7 +109,7 @@ void Rounds::expose(CellCache& cache, const char* op_name) {
   if (cache.settled_batches() != 0 && !std::exchange(told_of_exposure_, true)) {
     report({"llama.cpp applies ", op_name,
             " to its cache, so the tokens pass through float16 and are "
-            "encoded again; if that happens often, prefer int8 to smaller formats"});
+            "encoded again; formats below int8 lose a little each time"});
   }
   cache.stage_everything();
   exposed_to_ = op_name;
