@@ -90,6 +90,23 @@ def llama(model):
         model.feed_forward(layer)
 
 
+def llama3(model):
+    """Each of RoPE's frequencies has a factor of its own."""
+    model.writer.add_tensor("rope_freqs.weight", np.linspace(1, 8, HEAD_DIM // 2, dtype=np.float32))
+    llama(model)
+
+
+def phi3(model):
+    """RoPE on a part of each head."""
+    model.width = model.heads * HEAD_DIM
+    model.writer.add_rope_dimension_count(48)
+    for layer in model.start(2):
+        model.attention(layer)
+        model.norms(layer + "ffn_norm")
+        model.random(layer + "ffn_up.weight", 2 * HIDDEN, model.width)
+        model.random(layer + "ffn_down.weight", model.width, HIDDEN, gain=0.5)
+
+
 def wide(model):
     """A cache of 8 KiB a token in float16, which shows in the resident memory."""
     model.heads = model.kv_heads = 16
@@ -208,6 +225,8 @@ def deepseek2(model):
 
 MODELS = {
     "llama": ("llama", llama),
+    "llama3": ("llama", llama3),
+    "phi3": ("phi3", phi3),
     "wide": ("llama", wide),
     "granite": ("granite", granite),
     "qwen3": ("qwen3", qwen3),

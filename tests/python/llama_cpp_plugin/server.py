@@ -49,7 +49,9 @@ def log_probabilities(reply):
 def assert_alike(stock, ours):
     assert ours["content"] == stock["content"], (stock["content"], ours["content"])
     found = divergence(log_probabilities(stock), log_probabilities(ours))
-    assert found.max() < EXACT, f"KL is {found.max():.2g} at token {found.argmax()}"
+    assert found.mean() < EXACT, f"the mean KL is {found.mean():.2g}"
+    # Some releases sum values in float16, which alone takes a rare token's KL to 1e-5.
+    assert found.max() < 3 * EXACT, f"KL is {found.max():.2g} at token {found.argmax()}"
 
 
 class Server(Process):

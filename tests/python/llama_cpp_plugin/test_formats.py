@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from llama_cpp_plugin.twins import EXACT, SERVING, SHIFTING, assert_only_serves, divergence
+from llama_cpp_plugin.twins import EXACT, SERVING, assert_only_serves, divergence
 from tiny_gguf import words
 
 # The most that the mean KL may be when every full page is encoded.
@@ -106,21 +106,16 @@ def test_a_copy_answers_as_its_original(context, unified):
     assert_only_serves(ours.lines)
 
 
-def test_int8_stays_near_stock_through_eight_shifts(twins):
-    pair = twins(FORMAT="int8", RECENT=0, tolerance=10 * BOUNDS["int8"])
-    pair.feed(300)
-    for _ in range(8):
-        pair.shift(0, 4, 30)
-        pair.probe()
-    assert np.mean(pair.divergences[-26:]) < 3 * BOUNDS["int8"]
-
-
-def test_encoding_again_is_mentioned_once(context):
-    ours = context(plugin=True, FORMAT="int4")
-    for mentions in 0, 1, 1:
-        ours.logits(batch(0, 200))
-        assert len(list(filter(SHIFTING.match, ours.lines))) == mentions
-        ours.move(0, 100, -1, 10)
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_shifts_encode_nothing_again(twins, format):
+    pair = twins(FORMAT=format, RECENT=0, tolerance=10 * BOUNDS[format])
+    pair.feed(600)
+    fresh = np.mean(pair.divergences[-100:])
+    for _ in range(12):
+        pair.shift(0, 4, 14)
+        pair.generate(3)
+    pair.feed(100)
+    assert np.mean(pair.divergences[-100:]) < 2 * fresh
 
 
 def test_stock_reads_a_state_saved_from_int4(context):

@@ -7,8 +7,8 @@ from llama_cpp_plugin.twins import SERVING, Twins, assert_only_serves
 from llama_process import Context, Worker
 from tiny_gguf import words
 
-SLOTS = range(4)
-LENGTH = 1024
+SLOTS = range(2)
+LENGTH = 2048
 FLOAT16_BYTES = len(SLOTS) * LENGTH * 8192
 
 
@@ -30,7 +30,7 @@ class Gauge:
         self.start = worker.resident_bytes()
 
     def feed(self, seq, count):
-        self.context.logits([(token, [seq]) for token in words(self.rng, count)])
+        self.context.logits([(token, [seq]) for token in words(self.rng, count)], [count - 1])
 
     def refill(self, count):
         for seq in SLOTS:
@@ -53,19 +53,20 @@ def test_a_process_is_smaller_than_stocks(fresh, model):
     def growth(worker):
         Context(worker, model("wide"), n_ctx=256).logits([(5, [0])])
         before = worker.resident_bytes()
-        context = Context(worker, model("wide"), FORMAT="int4", n_seq_max=len(SLOTS))
+        options = {"n_seq_max": len(SLOTS), "n_ctx": len(SLOTS) * LENGTH}
+        context = Context(worker, model("wide"), FORMAT="int4", **options)
         for seq in SLOTS:
             context.logits([(token, [seq]) for token in words(np.random.default_rng(seq), LENGTH)])
         return worker.resident_bytes() - before
 
     with Worker(plugin=False) as stock:
-        assert growth(fresh) < growth(stock) - 0.4 * FLOAT16_BYTES
+        assert growth(fresh) < growth(stock) - 0.5 * FLOAT16_BYTES
 
 
 def test_freed_slots_give_their_memory_back(gauge):
     gauge.refill(LENGTH)
     full = gauge.share()
-    assert 0.25 < full < 0.55  # Each slot has an exact first page, and the heap grows in steps.
+    assert 0.25 < full < 0.5  # Each head has a fixed cost too, and the heap grows in steps.
     gauge.refill(LENGTH)
     assert gauge.share() < full + 0.15
     gauge.refill(8)
@@ -88,8 +89,8 @@ def test_no_operation_leaves_float16_rows_behind(gauge, tmp_path):
     gauge.feed(1, 8)
     context.set_causal(True)
     assert_small()
-    context.remove(2)
-    context.copy(3, 2)
+    context.remove(1)
+    context.copy(0, 1)
     assert_small()
     for seq in SLOTS:  # Through a file, since a state in memory would count too.
         context.save_file(tmp_path / "state", seq)

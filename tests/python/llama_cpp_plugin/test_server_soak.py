@@ -19,6 +19,7 @@ pytestmark = needs_server
 
 REQUESTS = int(os.environ.get("TIGHTKV_SERVER_REQUESTS", 60))
 ROUND = 12
+WARM_UP = 3  # Rounds, in which the slots and the prompt cache fill.
 SLOT = 512
 
 
@@ -63,7 +64,7 @@ def test_answers_stay_stocks_and_memory_stays_level(model, unified):
     options = *four_slots(unified), "--context-shift", "--cache-ram", 1
     resident = []
     with running(model("llama"), *options) as servers:
-        for _ in range(max(REQUESTS // ROUND, 2)):
+        for _ in range(max(REQUESTS // ROUND, WARM_UP + 1)):
             batch = [next(requests) for _ in range(ROUND)]
             for replies in zip(*(serve(server, batch) for server in servers), strict=True):
                 assert_alike(*replies)
@@ -71,6 +72,5 @@ def test_answers_stay_stocks_and_memory_stays_level(model, unified):
         assert_only_serves(servers.ours.plugin_lines())
     # The server's own heap wanders too, so the plugin answers only for the difference.
     extra = [ours - stock for stock, ours in resident]
-    half = len(extra) // 2
-    print(resident)
+    half = max(len(extra) // 2, WARM_UP)
     assert max(extra[half:]) < max(extra[:half]) + (4 << 20), extra

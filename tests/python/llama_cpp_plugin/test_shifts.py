@@ -2,14 +2,26 @@
 
 import pytest
 
+LINEAR = {"rope_scaling_type": 1, "rope_freq_scale": 0.25}
+YARN = {"rope_scaling_type": 2, "rope_freq_scale": 0.25, "yarn_orig_ctx": 512}
 
-@pytest.mark.parametrize("name", ["llama", "granite", "qwen3"])
-def test_a_full_context_shifts_again_and_again(twins, name):
-    pair = twins(name, n_ctx=256)
+
+@pytest.mark.parametrize("options", [{}, YARN, LINEAR], ids=["plain", "yarn", "linear"])
+@pytest.mark.parametrize("name", ["llama", "llama3", "granite", "qwen3", "phi3"])
+def test_a_full_context_shifts_again_and_again(twins, name, options):
+    pair = twins(name, n_ctx=256, **options)
     for _ in range(4):
         pair.feed(256 - pair.end())
         pair.shift(0, 5, 130)
         pair.probe()
+
+
+def test_a_shift_before_every_batch_is_no_sliding_window(twins):
+    pair = twins()
+    pair.feed(200)
+    for _ in range(12):
+        pair.shift(0, 4, 24)
+        pair.feed(20)
 
 
 def test_a_shift_leaves_other_slots_alone(slots):

@@ -40,7 +40,8 @@ def test_one_missing_token_shows(context, prompt, position):
     assert divergence(after(stock, prompt), actual).max() > 10 * EXACT
 
 
-def test_a_shift_by_one_position_shows(context, prompt):
-    stock = context(plugin=False)
+@pytest.mark.parametrize("name", ["llama", "llama3", "granite", "qwen3", "phi3"])
+def test_a_shift_by_one_position_shows(context, prompt, name):
+    stock = context(name, plugin=False)
     actual = after(stock, prompt, lambda: stock.move(0, 100, -1, 1))
     assert divergence(after(stock, prompt), actual).max() > 100 * EXACT

@@ -9,7 +9,6 @@ from tiny_gguf import words
 EXACT = 1e-5
 SERVING = re.compile(r"tightkv: serving (\d+) layers? \((.+)\) of llama.cpp's cache in (.+)")
 LEAVING = re.compile(r"tightkv: leaving (\d+) layers? \((.+?)\) to llama.cpp's own cache, because ")
-SHIFTING = re.compile(r"tightkv: llama.cpp applies ROPE to its cache, .* encoded again; .+")
 
 
 def log_softmax(logits):
@@ -35,8 +34,8 @@ def layers(pattern, lines):
 
 
 def assert_only_serves(lines):
-    assert any(map(SERVING.match, lines)), f"the plugin does not say that it serves: {lines}"
-    assert all(SERVING.match(line) or SHIFTING.match(line) for line in lines), lines
+    assert lines, "the plugin has not said that it serves the cache"
+    assert all(map(SERVING.match, lines)), lines
 
 
 class Twins:
