@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "common/errors.h"
-#include "eviction/evict.h"
+#include "eviction/select.h"
+#include "lanes/pack.h"
+#include "lanes/read.h"
 
 namespace tightkv::detail {
 namespace {
@@ -36,19 +38,47 @@ void check_scores(const SequenceState& sequence, const Scores& scores) {
   }
 }
 
+/// Sinks, recent tokens and protected positions count toward a quota, and stay.
+ScoredLane with_scores(const SequenceState& sequence, const LayerRef& ref, const Lane& lane,
+                       std::span<const float> scores) {
+  const std::vector<std::int64_t>& spared = sequence.protected_positions;
+  ScoredLane scored{positions_of(ref.config, lane), scores, {}};
+  scored.keep.reserve(scored.positions.size());
+  for (const std::int64_t position : scored.positions) {
+    const bool stays = position < ref.config.sinks ||
+                       position >= ref.layer.length - ref.config.recent ||
+                       std::binary_search(spared.begin(), spared.end(), position);
+    scored.keep.push_back(stays ? 1 : 0);
+  }
+  return scored;
+}
+
 void evict_to(Transaction& transaction, SequenceState& sequence, const Quota& quota,
               const Scores* given, std::optional<Share> share) {
-  const ActivePolicy& policy = sequence.cache->policy;
+  CacheState& cache = *sequence.cache;
   Scores own(sequence.layers.size());
-  std::vector<ScoredLayer> layers;
-  for (int i = 0; i < std::ssize(own); ++i) {
-    const LayerRef ref = sequence.layer(i);
+  std::vector<ScoredLane> scored;
+  std::vector<std::pair<int, int>> places;  // The layer and head of each.
+  for (int layer = 0; layer < std::ssize(own); ++layer) {
+    const LayerRef ref = sequence.layer(layer);
     if (ref.config.window != 0) continue;
-    if (given == nullptr) own[i] = policy.score(ref);
-    layers.push_back({ref, given != nullptr ? &(*given)[i] : &own[i]});
+    if (given == nullptr) own[layer] = cache.policy.score(ref);
+    const LayerScores& scores = (given != nullptr ? *given : own)[layer];
+    for (int head = 0; head < ref.config.heads; ++head) {
+      scored.push_back(with_scores(sequence, ref, ref.layer.lanes[head], scores[head]));
+      places.emplace_back(layer, head);
+      transaction.edit(ref.layer.lanes[head], 0);
+    }
   }
-  evict_layers(transaction, layers, quota, share.value_or(policy.share()),
-               sequence.protected_positions);
+  std::vector<std::span<ScoredLane>> by_layer;
+  for (std::size_t first = 0; first < scored.size(); first += by_layer.back().size()) {
+    by_layer.emplace_back(&scored[first], cache.layers[places[first].first].heads);
+  }
+  select_tokens(by_layer, quota, share.value_or(cache.policy.share()));
+  cache.runtime.executor.run(scored.size(), [&](std::size_t i) {
+    const LayerRef ref = sequence.layer(places[i].first);
+    keep_tokens(ref, ref.layer.lanes[places[i].second], scored[i].keep);
+  });
 }
 
 }  // namespace
@@ -83,6 +113,30 @@ void enforce_budget(Transaction& transaction, SequenceState& sequence) {
   const std::int64_t slack = std::max<std::int64_t>(*budget / 8, kPageTokens);
   if (held <= (*budget + slack) * heads) return;
   evict_to(transaction, sequence, {.per_head = budget}, nullptr, std::nullopt);
+}
+
+void retain_positions(SequenceState& sequence, int layer, int head,
+                      std::span<const std::int64_t> positions) {
+  Lane& lane = sequence.lane(layer, head);
+  const LayerRef ref = sequence.layer(layer);
+  if (positions.empty()) {
+    refuse("positions is empty, but a head must keep a token; to drop them all, truncate to 0");
+  }
+  const std::vector<std::int32_t> held = positions_of(ref.config, lane);
+  std::vector<std::uint8_t> keep(held.size());
+  for (const std::int64_t position : positions) {
+    const auto found = std::lower_bound(held.begin(), held.end(), position);
+    if (found == held.end() || *found != position) {
+      refuse("position ", position, " is not among the ", held.size(), " that head ", head,
+             " holds; choose from the positions that read returns");
+    }
+    keep[found - held.begin()] = 1;
+  }
+  Transaction transaction(ref.runtime.pool);
+  transaction.edit(lane, 0);
+  keep_tokens(ref, lane, keep);
+  transaction.commit();
+  ref.runtime.pool.trim();
 }
 
 std::vector<std::int64_t> checked_protected(const CacheState& cache,

@@ -1,4 +1,4 @@
-// Eviction over a whole sequence, which is locked and open.
+// The one place that chooses tokens and frees the rest. The sequence is locked and open.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,10 @@ void evict_fraction(SequenceState& sequence, double keep, const Scores* scores,
 
 /// Evicts down to the budget, if all layers have one length and hold too much.
 void enforce_budget(Transaction& transaction, SequenceState& sequence);
+
+/// Keeps only `positions`, in any order, in one head. Refuses one that is not held.
+void retain_positions(SequenceState& sequence, int layer, int head,
+                      std::span<const std::int64_t> positions);
 
 /// The positions in ascending order, once each. Refuses any that cannot all be protected.
 std::vector<std::int64_t> checked_protected(const CacheState& cache,

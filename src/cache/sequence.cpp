@@ -5,7 +5,6 @@
 #include "cache/state.h"
 #include "cache/steps.h"
 #include "common/errors.h"
-#include "eviction/evict.h"
 #include "lanes/read.h"
 #include "tightkv/cache.h"
 
@@ -92,13 +91,7 @@ void Sequence::remove(std::int64_t start, std::int64_t stop, bool close_gap) {
 }
 
 void Sequence::retain(int layer, int head, std::span<const std::int64_t> positions) {
-  const LockedSequence self(*this);
-  self->lane(layer, head);
-  const detail::LayerRef ref = self->layer(layer);
-  detail::Transaction transaction(ref.runtime.pool);
-  retain_positions(transaction, ref, head, positions);
-  transaction.commit();
-  ref.runtime.pool.trim();
+  retain_positions(*LockedSequence(*this), layer, head, positions);
 }
 
 void Sequence::evict(double keep, std::optional<Share> share) {

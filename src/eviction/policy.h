@@ -1,4 +1,4 @@
-// A policy only scores. What stays, and freeing the rest, is evict.h's business.
+// A policy only scores. What stays, and freeing the rest, is cache/eviction.h's business.
 #pragma once
 
 #include <functional>
