@@ -48,6 +48,19 @@ def test_a_layer_attends_to_anothers_pages(window: int | None) -> None:
         assert (contents(seq), cache.stats().bytes) == before
 
 
+def test_a_long_step_is_shared_past_a_window_through_a_fork() -> None:
+    seq = make_cache(format="exact", dtype="float32", window=40).sequence()
+    q, k, v = qkv(400)
+    sharer = qkv(300, seed=1)[0]
+    seq.append(0, k[:100], v[:100])
+    before = seq.fork()
+    seq.attend(0, q[100:], k[100:], v[100:])
+    with pytest.raises(ValueError, match="has freed tokens"):
+        seq.attend(0, sharer)
+    out = before.fork().attend(0, sharer, k[100:], v[100:])
+    assert error(out, attention(sharer, k, v, window=40)) < 1e-5
+
+
 def test_a_range_is_read_into_the_callers_arrays() -> None:
     seq = make_cache(kv_heads=2, value_dim=32, format="int4").sequence()
     seq.append(0, *qkv(300, kv_heads=2, value_dim=32)[1:])
