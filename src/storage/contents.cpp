@@ -1,5 +1,7 @@
 #include "storage/contents.h"
 
+#include <utility>
+
 #include "common/errors.h"
 
 namespace tightkv::detail {
@@ -11,13 +13,22 @@ namespace {
                           "; close or evict a sequence, or raise max_bytes"));
 }
 
+/// Visits a block once for a run of pages that share it.
+template <class Visit>
+void for_each_distinct_block(const std::vector<Layer>& layers, const Visit& visit) {
+  const std::byte* previous = nullptr;
+  for_each_block(layers, [&](std::byte* data) {
+    if (std::exchange(previous, data) != data) visit(data);
+  });
+}
+
 }  // namespace
 
 PendingContents::PendingContents(CacheState& cache)
     : Contents{cache.empty_layers(), {}}, pool_(cache.runtime.pool) {}
 
 PendingContents::~PendingContents() {
-  for_each_block(layers, [&](std::byte* data) { pool_.retire(data); });
+  for_each_distinct_block(layers, [&](std::byte* data) { pool_.retire(data); });
 }
 
 OwnedContents::OwnedContents(std::shared_ptr<CacheState> cache, PendingContents pending)
@@ -25,10 +36,9 @@ OwnedContents::OwnedContents(std::shared_ptr<CacheState> cache, PendingContents 
   Pool& pool = cache_->runtime.pool;
   Pool::Ledger ledger(pool);
   const std::size_t before = ledger.bytes();
-  for_each_block(pending.layers, [&](std::byte* data) {
-    ledger.add_owner(data);
-    bytes_ += sizeof(Block) + Pool::size_of(data);
-  });
+  for_each_block(pending.layers, [&](std::byte* data) { ledger.add_owner(data); });
+  for_each_distinct_block(pending.layers,
+                          [&](std::byte* data) { bytes_ += sizeof(Block) + Pool::size_of(data); });
   const std::size_t after = ledger.bytes();
   if (const auto limit = pool.max_bytes(); limit && after > *limit) {
     for_each_block(pending.layers, [&](std::byte* data) { ledger.remove_owner(data); });

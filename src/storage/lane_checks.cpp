@@ -18,23 +18,35 @@ std::string_view fault_in_shape(const Page& page) {
       (page.sealed() && page.capacity != kPageTokens)) {
     return "a page of an impossible capacity";
   }
-  if (!within(page.count, 1, page.capacity)) return "a page that is empty or overfull";
+  if (!within(page.count, 1, page.capacity - page.start)) return "a page that is empty or overfull";
   if (page.anchors > kMaxAnchors) return "a page with too many anchors";
   if (page.has_home && !page.sealed()) return "a page with impossible flags";
   return {};
 }
 
+std::string_view fault_in_edits(const LayerConfig& config, const Layer& layer, const PageRow& page,
+                                const Page* previous) {
+  if (!layer.edited && (page.start != 0 || page.turn != 0)) return "an edited page, but no edits";
+  if (page.turn != 0 && config.rotary() == nullptr) return "turned keys, but no RoPE";
+  if (page.shares && (previous == nullptr || previous->stop() > page.start ||
+                      previous->capacity != page.capacity || previous->anchors != page.anchors ||
+                      previous->listed != page.listed || previous->has_home != page.has_home)) {
+    return "a page that cannot share the bytes of the one before";
+  }
+  return {};
+}
+
 std::string_view fault_in_bytes(const PageView& page) {
   if (page.listed) {
-    const std::span positions(page.positions, page.count);
+    const std::span positions(page.positions + page.start, page.count);
     if (positions.front() != page.first || positions.back() != page.last ||
         std::adjacent_find(positions.begin(), positions.end(), std::greater_equal<>()) !=
             positions.end()) {
       return "a page whose positions are out of order";
     }
   }
-  if (page.anchors > 1 &&
-      *std::max_element(page.anchor_ids, page.anchor_ids + page.count) >= page.anchors) {
+  if (page.anchors > 1 && *std::max_element(page.anchor_ids + page.start,
+                                            page.anchor_ids + page.stop()) >= page.anchors) {
     return "a token whose anchor does not exist";
   }
   return {};
@@ -51,7 +63,7 @@ std::string_view fault_in(const LayerConfig& config, const LayerHeader& layer) {
   return {};
 }
 
-std::string_view fault_in(const LayerConfig& config, const Layer& layer, const Page& page,
+std::string_view fault_in(const LayerConfig& config, const Layer& layer, const PageRow& page,
                           const Page* previous) {
   if (const std::string_view fault = fault_in_shape(page); !fault.empty()) return fault;
   const std::int64_t unlisted_last = std::int64_t{page.first} + page.count - 1;
@@ -65,10 +77,11 @@ std::string_view fault_in(const LayerConfig& config, const Layer& layer, const P
   }
   const bool follows_open =
       previous != nullptr && !previous->sealed() && previous->first >= config.sinks;
-  if (page.sealed() && (!config.format.seals() || page.first < config.sinks || follows_open)) {
+  if (page.sealed() &&
+      (!config.format.seals() || (page.first < config.sinks && !layer.edited) || follows_open)) {
     return "a sealed page where there can be none";
   }
-  return {};
+  return fault_in_edits(config, layer, page, previous);
 }
 
 std::string_view fault_in(const LayerConfig& config, const ActivePolicy& policy, const Lane& lane) {

@@ -8,8 +8,8 @@
 namespace tightkv::detail {
 namespace {
 
-/// Less than any page takes: 64 tokens of 32 channels at 2 bits, keys and values.
-constexpr std::uint64_t kLeastPageBytes = 1024;
+/// A page has a token of its own, which takes at least 32 channels at 2 bits, for keys and values.
+constexpr std::uint64_t kLeastPageBytes = 16;
 
 /// What a thread reads at a stretch. Segments at either end are verified twice.
 constexpr std::uint64_t kBytesPerTask = 32 * kSegmentBytes;
@@ -30,6 +30,7 @@ class SnapshotReader {
     read_tables();
     check_room_for(cache_, block_bytes_);
     read_blocks();
+    share_blocks();
     check_lanes();
     extra = read_tensor<std::byte>(kExtra);
     return std::move(pending_);
@@ -85,7 +86,7 @@ class SnapshotReader {
     const auto page_rows = read_table(kPages, header_.pages);
 
     auto lane_row = lane_rows.begin();
-    std::span<const Page> pages_left = page_rows;
+    std::span<const PageRow> pages_left = page_rows;
     destinations_.reserve(page_rows.size() + lane_rows.size() * kAttachmentCount);
     for (std::size_t i = 0; i < layer_rows.size(); ++i) {
       check(i, fault_in(cache_.layers[i], layer_rows[i]));
@@ -112,14 +113,15 @@ class SnapshotReader {
     }
   }
 
-  void list_pages(std::size_t layer, Lane& lane, std::span<const Page> page_rows) {
+  void list_pages(std::size_t layer, Lane& lane, std::span<const PageRow> page_rows) {
     const LayerConfig& config = cache_.layers[layer];
     lane.pages.reserve(page_rows.size());  // So that their addresses stay.
-    for (const Page& row : page_rows) {
+    for (const PageRow& row : page_rows) {
       const Page* previous = lane.pages.empty() ? nullptr : &lane.pages.back();
       check(layer, fault_in(config, pending_.layers[layer], row, previous));
-      lane.pages.push_back(row);
+      lane.pages.push_back(static_cast<const Page&>(row));
       lane.held += row.count;
+      if (row.shares) continue;
       list_block(layer, lane.pages.back().data, PageLayout(config.format, lane.pages.back()).bytes);
     }
   }
@@ -156,6 +158,17 @@ class SnapshotReader {
         cursor.read({*block.data, block.bytes});
       }
     });
+  }
+
+  /// The pages that have no bytes yet are those that share the previous one's.
+  void share_blocks() {
+    for (Layer& layer : pending_.layers) {
+      for (Lane& lane : layer.lanes) {
+        for (std::size_t i = 1; i < lane.pages.size(); ++i) {
+          if (lane.pages[i].data == nullptr) lane.pages[i].data = lane.pages[i - 1].data;
+        }
+      }
+    }
   }
 
   void check_lanes() const {

@@ -13,11 +13,21 @@ std::int64_t attachment_bytes(const Lane& lane, Attachment which) {
   return static_cast<std::int64_t>(Pool::size_of(lane.attachments[which]));
 }
 
+/// Calls `visit(entries)` for each run of a lane's pages that share their bytes.
+template <class Visit>
+void for_each_block_of(const Lane& lane, const Visit& visit) {
+  for (std::span<const Page> rest = lane.pages; !rest.empty();) {
+    std::size_t count = 1;
+    while (count < rest.size() && rest[count].data == rest.front().data) ++count;
+    visit(rest.first(count));
+    rest = rest.subspan(count);
+  }
+}
+
 struct Tables {
   Tables(const CacheState& cache, const Contents& contents) {
     for (std::size_t i = 0; i < contents.layers.size(); ++i) {
       const Layer& layer = contents.layers[i];
-      if (layer.edited) refuse("layer ", i, " has been edited, which a snapshot cannot hold yet");
       layers.push_back(static_cast<const LayerHeader&>(layer));
       for (const Lane& lane : layer.lanes) add(cache.layers[i].format, lane);
     }
@@ -30,40 +40,47 @@ struct Tables {
       block_bytes += std::max<std::int64_t>(row.attachment_bytes[which], 0);
     }
     lanes.push_back(row);
-    for (const Page& page : lane.pages) {
-      pages.push_back(page);
-      block_bytes += PageLayout(format, page).bytes;
-    }
+    for_each_block_of(lane, [&](std::span<const Page> entries) {
+      for (const Page& page : entries) pages.push_back({page, &page != entries.data()});
+      block_bytes += PageLayout(format, entries.front()).bytes;
+    });
   }
 
   std::vector<LayerHeader> layers;
   std::vector<LaneRow> lanes;
-  std::vector<Page> pages;
+  std::vector<PageRow> pages;
   std::uint64_t block_bytes = 0;
 };
 
-/// Unused slots may hold tokens that were rolled back, so they are written as zeros.
-void write_page(ContainerWriter& writer, const LaneFormat& format, const Page& page) {
-  const std::size_t bytes = PageLayout(format, page).bytes;
-  if (page.count == page.capacity) return writer.write({page.data, bytes});
+/// Unused slots may hold tokens that were rolled back or removed, so they are written as zeros.
+void write_block(ContainerWriter& writer, const LaneFormat& format, std::span<const Page> entries) {
+  const PageView from(format, entries.front());
+  const std::size_t bytes = PageLayout(format, from).bytes;
+  if (from.count == from.capacity && from.shift == 0) return writer.write({from.data, bytes});
   Scratch scratch;
-  Page clean = page;
-  clean.data = scratch.zeros<std::byte>(bytes);
-  const PageView from(format, page);
-  const PageView to(format, clean);
-  for (int slot = 0; slot < page.count; ++slot) copy_token(from, slot, to, slot);
-  if (page.listed) std::copy_n(from.positions, page.count, to.positions);
-  if (page.anchors > 1) std::copy_n(from.anchor_ids, page.count, to.anchor_ids);
+  auto* const block = scratch.zeros<std::byte>(bytes);
+  const auto in_block = [&](Page page) {
+    page.data = block;
+    page.shift = 0;
+    return PageView(format, page);
+  };
+  const PageView to = in_block(from);
+  for (const Page& page : entries) {
+    copy_tokens(PageView(format, page), in_block(page));
+    if (page.anchors > 1)
+      std::copy_n(from.anchor_ids + page.start, page.count, to.anchor_ids + page.start);
+  }
   for (const Side side : {Side::kKeys, Side::kValues}) {
     const SideView& view = side_of(from, side);
     if (view.bits == 0) continue;
-    std::copy_n(view.anchors, page.anchors * view.width, side_of(to, side).anchors);
+    std::copy_n(view.anchors, from.anchors * view.width, side_of(to, side).anchors);
   }
-  writer.write({clean.data, bytes});
+  writer.write({block, bytes});
 }
 
 void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& lane) {
-  for (const Page& page : lane.pages) write_page(writer, format, page);
+  for_each_block_of(lane,
+                    [&](std::span<const Page> entries) { write_block(writer, format, entries); });
   for (const auto& [name, which] : kStoredAttachments) {
     const std::int64_t bytes = attachment_bytes(lane, which);
     if (bytes > 0) writer.write({lane.attachments[which], static_cast<std::size_t>(bytes)});
@@ -78,7 +95,7 @@ void write_snapshot(Sink& sink, const CacheState& cache, const Settings& setting
   const SnapshotHeader header{settings.text(),
                               Columns<LayerHeader>::needed_for(kLayerColumns, tables.layers),
                               Columns<LaneRow>::needed_for(kLaneColumns, tables.lanes),
-                              Columns<Page>::needed_for(kPageColumns, tables.pages)};
+                              Columns<PageRow>::needed_for(kPageColumns, tables.pages)};
   const std::array<std::uint64_t, 6> rows{
       tables.layers.size(), tables.lanes.size(), contents.protected_positions.size(),
       tables.pages.size(),  tables.block_bytes,  extra.size()};

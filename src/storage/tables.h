@@ -15,9 +15,15 @@ namespace tightkv::detail {
 inline constexpr auto kLayerColumns = std::to_array<Column<LayerHeader>>({
     {"length", Member<&LayerHeader::length>()},
     {"horizon", Member<&LayerHeader::horizon>(), 0},
+    {"edited", Member<&LayerHeader::edited>(), 0},
 });
 
-inline constexpr auto kPageColumns = std::to_array<Column<Page>>({
+/// A file lists positions as they now are, so it has no `shift`.
+struct PageRow : Page {
+  bool shares = false;  // Its tokens are in later slots of the previous page's bytes.
+};
+
+inline constexpr auto kPageColumns = std::to_array<Column<PageRow>>({
     {"first", Member<&Page::first>()},
     {"last", Member<&Page::last>()},
     {"count", Member<&Page::count>()},
@@ -25,6 +31,9 @@ inline constexpr auto kPageColumns = std::to_array<Column<Page>>({
     {"anchors", Member<&Page::anchors>()},
     {"listed", Member<&Page::listed>(), 0},
     {"has_home", Member<&Page::has_home>(), 0},
+    {"start", Member<&Page::start>(), 0},
+    {"turn", Member<&Page::turn>(), 0},
+    {"shares", Member<&PageRow::shares>(), 0},
 });
 
 struct StoredAttachment {

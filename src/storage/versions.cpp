@@ -26,7 +26,7 @@ SnapshotHeader read_version_1(const Metadata& metadata) {
   return {
       settings, Columns<LayerHeader>::named(kLayerColumns, "length horizon"),
       Columns<LaneRow>::named(kLaneColumns, "pages query_moments home_anchor tally policy_memory"),
-      Columns<Page>::named(kPageColumns, "first last count capacity anchors listed has_home"),
+      Columns<PageRow>::named(kPageColumns, "first last count capacity anchors listed has_home"),
       /*narrow_pages=*/true};
 }
 
@@ -35,7 +35,8 @@ constexpr std::array<std::string_view, 4> kVersion2Keys{"settings", "layers", "l
 SnapshotHeader read_version_2(const Metadata& metadata) {
   const auto [settings, layers, lanes, pages] = values_of(metadata, kVersion2Keys);
   return {settings, Columns<LayerHeader>::named(kLayerColumns, layers),
-          Columns<LaneRow>::named(kLaneColumns, lanes), Columns<Page>::named(kPageColumns, pages)};
+          Columns<LaneRow>::named(kLaneColumns, lanes),
+          Columns<PageRow>::named(kPageColumns, pages)};
 }
 
 constexpr std::array kReaders{read_version_1, read_version_2};

@@ -29,7 +29,7 @@ struct SnapshotHeader {
   std::string settings;
   Columns<LayerHeader> layers;
   Columns<LaneRow> lanes;
-  Columns<Page> pages;
+  Columns<PageRow> pages;
   bool narrow_pages = false;  // Their table is of int32.
 };
 

@@ -50,6 +50,8 @@ void exercise(const Cache& cache, Sequence& sequence) {
     test::Step step(0, 3, cache.options().layers[layer], 2);
     unless_refused([&] { step.attend(sequence, layer); });
   }
+  unless_refused([&] { sequence.remove(1, 9, true); });
+  unless_refused([&] { sequence.remove(30, 33); });
   unless_refused([&] { sequence.rollback(20); });
   unless_refused([&] { sequence.evict(0.7); });
   // What was accepted must still be acceptable.
@@ -84,11 +86,15 @@ void try_to_load(std::span<const std::byte> snapshot) {
 }
 
 /// Replaces a snapshot that loads with what this release writes of it, and returns its new size.
-std::size_t save_again(std::span<std::byte> room, std::size_t size) {
+/// Half the time it first closes a gap, which brings in the columns of an edited sequence.
+std::size_t save_again(std::span<std::byte> room, std::size_t size, unsigned seed) {
   const std::span snapshot = room.first(size);
   repair_checksums(snapshot);
   try {
-    const std::vector<std::byte> again = cache_for(snapshot).from_bytes(snapshot).to_bytes();
+    Sequence sequence = cache_for(snapshot).from_bytes(snapshot);
+    const std::int64_t start = seed / 2 % 200;
+    if (seed % 2 == 0) unless_refused([&] { sequence.remove(start, start + 3, true); });
+    const std::vector<std::byte> again = sequence.to_bytes();
     if (again.size() > room.size()) return size;
     std::copy(again.begin(), again.end(), room.begin());
     return again.size();
@@ -116,7 +122,8 @@ extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t s
                                                std::size_t most, unsigned seed) {
   constexpr std::size_t kTableBytes = 512;
   if (seed % 16 == 8) {
-    return tightkv::detail::save_again(std::as_writable_bytes(std::span(data, most)), size);
+    return tightkv::detail::save_again(std::as_writable_bytes(std::span(data, most)), size,
+                                       seed / 16);
   }
   std::uint64_t header = 0;
   if (size >= sizeof header) std::memcpy(&header, data, sizeof header);

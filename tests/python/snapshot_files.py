@@ -5,6 +5,7 @@ import json
 import numpy as np
 import safetensors.numpy
 
+from reference import rotate
 from tightkv._core import digest
 
 SEGMENT = 65536
@@ -17,9 +18,9 @@ VERSION_1_COLUMNS = {
     "pages": "first last count capacity anchors listed has_home",
 }
 IF_ABSENT = {
-    "layers": {"horizon": 0},
+    "layers": {"horizon": 0, "edited": 0},
     "lanes": dict.fromkeys(ATTACHMENTS, -1),
-    "pages": {"listed": 0, "has_home": 0},
+    "pages": {"listed": 0, "has_home": 0, "start": 0, "turn": 0, "shares": 0},
 }
 BITS = {"exact": 0, "int8": 8, "int4": 4, "int3": 3, "int2": 2}
 
@@ -82,7 +83,7 @@ def _rows(table):
 
 class _Bytes:
     def __init__(self, array):
-        self.rest = array.tobytes()
+        self.rest = self.page = array.tobytes()
 
     def take(self, dtype, *shape):
         if dtype == "bfloat16":
@@ -92,10 +93,14 @@ class _Bytes:
         return array.reshape(shape)
 
 
-def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home):
-    positions = blocks.take(np.int32, capacity) if listed else np.arange(first, last + 1)
+def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home, **edits):
+    if edits["shares"]:
+        blocks.rest = blocks.page
+    blocks.page = blocks.rest
+    slots = slice(edits["start"], edits["start"] + count)
+    positions = blocks.take(np.int32, capacity)[slots] if listed else np.arange(first, last + 1)
     ids = blocks.take(np.uint8, 64) if anchors > 1 else np.zeros(64, int)
-    result = [positions[:count]]
+    result = [positions]
     for is_key, dim, format in [(True, "head_dim", "format"), (False, "value_dim", "value_format")]:
         width, bits = -(-layer[dim] // 32) * 32, BITS[layer[format]] if anchors else 0
         if bits:
@@ -107,7 +112,10 @@ def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home
             tokens = blocks.take(layer["dtype"], width, capacity).T
         else:
             tokens = blocks.take(layer["dtype"], capacity, width)
-        result.append(tokens[:count, : layer[dim]].astype(np.float64))
+        result.append(tokens[slots, : layer[dim]].astype(np.float64))
+    if edits["turn"]:
+        rope = np.array(layer["rope"]["inv_freq"]), layer["rope"]["interleaved"]
+        result[1] = rotate(result[1][:, None], [edits["turn"]] * count, *rope)[:, 0]
     return result
 
 

@@ -112,6 +112,7 @@ PendingContents cut_part(const SequenceState& sequence, const Part& part) {
 bool holds_part(const CacheState& cache, const Contents& contents, const Part& part) {
   for (std::size_t i = 0; i < contents.layers.size(); ++i) {
     if (contents.layers[i].length != part.end) return false;
+    if (part.kind != Part::kWhole && contents.layers[i].edited) return false;
     for (const Lane& lane : contents.layers[i].lanes) {
       if (part.kind != Part::kWhole && !holds_stretch(cache.layers[i], lane, part)) return false;
     }

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "allocation_hooks.h"
+#include "cache/moved_keys.h"
 #include "cache/state.h"
 #include "reference.h"
 #include "storage/temporary_folder.h"
@@ -73,8 +74,15 @@ struct Scene {
          }},
         {"rollback", [&] { sequence.rollback(60); }},
         {"protect", [&] { sequence.protect(positions); }},
-        {"evict", [&] { fork.evict(0.4); }},
         {"retain", [&] { sequence.retain(1, 0, positions); }},
+        {"remove", [&] { sequence.remove(100, 103); }},
+        {"close a gap", [&] { sequence.remove(1, 20, true); }},
+        {"turn_keys", [&] { detail::turn_keys(sequence, 1, 10, 130, -3); }},
+        {"both ways", [&] { step.attend(sequence, 1, {.causal = false, .chunk = 50}); }},
+        {"read_range", [&] { fork.read_range(0, 100, newest.out(), std::nullopt); }},
+        {"split a page",
+         [&] { sequence.remove(sequence.length(1) - 4, sequence.length(1) - 2, true); }},
+        {"evict", [&] { fork.evict(0.4); }},
         {"read", [&] { static_cast<void>(fork.read(1, 0)); }},
         {"fork", [&] { static_cast<void>(sequence.fork()); }},
         {"new cache", [&] { static_cast<void>(Cache(cache.options()).sequence()); }},
@@ -91,6 +99,7 @@ struct Scene {
   Sequence fork = cache.sequence();
   PrefixStore store{cache};
   Step step{2, 70, kFull};
+  Array newest{40, 2, 32};
   std::vector<std::byte> snapshot;
   const std::vector<std::int64_t> tokens = std::vector<std::int64_t>(150, 7);
   const std::array<Sequence*, 2> both{&sequence, &fork};

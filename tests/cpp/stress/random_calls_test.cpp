@@ -6,7 +6,6 @@
 #include <functional>
 
 #include "cache/moved_keys.h"
-#include "cache/state.h"
 #include "stress/model.h"
 
 namespace tightkv::test {
@@ -292,9 +291,6 @@ class Walk {
   }
 
   void save_and_load(Subject& subject) {
-    for (const detail::Layer& layer : detail::Access::state(subject.sequence).layers) {
-      if (layer.edited) return;
-    }
     const std::vector<std::byte> snapshot = subject.sequence.to_bytes();
     subject.sequence = cache_.from_bytes(snapshot);
     ASSERT_EQ(subject.sequence.to_bytes(), snapshot);

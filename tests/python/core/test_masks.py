@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from reference import assert_sees, attention, contents, error, make_cache, probe, qkv
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pytest
 from numpy.typing import NDArray
-from reference import attend_lanes, attention, contents, error, inv_freq, make_cache, qkv, rotate
 
 import tightkv
+from reference import attend_lanes, attention, contents, error, inv_freq, make_cache, qkv, rotate
 
 ROPE = tightkv.Rope(inv_freq(64))
 Floats = NDArray[np.float32]
