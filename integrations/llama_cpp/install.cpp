@@ -30,7 +30,7 @@ void mention_a_gpu() {
         (type == ggml::kIntegratedGpuDevice && hooked->layout.api_version >= 2)) {
       return report({"leaving any layers on the GPU ", hooked->backend_dev_name(device),
                      " to llama.cpp's own cache, because tightkv runs on the CPU; pass "
-                     "--no-kv-offload or -ngl 0 to have them all served"});
+                     "-ngl 0 to have them all served"});
     }
   }
 }

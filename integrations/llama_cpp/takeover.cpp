@@ -98,13 +98,15 @@ void Takeover::forget_everything() noexcept {
 }
 
 void Takeover::announce() {
-  if (announced_ || !cache_ || cache_->settled_batches() == 0) return;
+  if (!cache_ || cache_->settled_batches() == 0 ||
+      cache_->pools().layers().size() == layers_announced_)
+    return;
   std::vector<int> numbers;
   for (const auto& [number, sides] : members_) {
     if (cache_->pools().serves(sides[kKeys].part.layer)) numbers.push_back(number);
   }
   report({"serving ", describe_layers(numbers), " of llama.cpp's cache in ", describe(settings_)});
-  announced_ = true;
+  layers_announced_ = numbers.size();
 }
 
 }  // namespace tightkv::llama

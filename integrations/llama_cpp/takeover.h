@@ -39,7 +39,7 @@ class Takeover {
 
   void forget_everything() noexcept;
 
-  /// Says, once, which layers are served, if a batch has been through them.
+  /// Says which layers are served, if a batch has been through them and that is news.
   void announce();
 
   std::mutex mutex;
@@ -57,7 +57,7 @@ class Takeover {
   std::string refusal_;  // Of the settings.
   std::optional<CellCache> cache_;
   bool left_ = false;
-  bool announced_ = false;
+  std::size_t layers_announced_ = 0;
 };
 
 }  // namespace tightkv::llama
