@@ -2,11 +2,12 @@
 
 import argparse
 import io
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
 from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
@@ -72,8 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _store_directory() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path("~/.cache")) / "tightkv"
+    """By the XDG rules on macOS too, where users already have stores."""
+    return Unix("tightkv").user_cache_path
 
 
 def _typed_questions() -> Iterator[str]:

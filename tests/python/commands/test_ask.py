@@ -85,3 +85,16 @@ def test_without_the_extra_help_works_and_commands_say_what_to_install(arguments
     )
     assert done.returncode == status
     assert message in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("variable", [None, "", "relative"])
+def test_documents_are_kept_in_the_home_folder_by_default(
+    tightkv_command, document, tmp_path, monkeypatch, variable
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    if variable is not None:
+        monkeypatch.setenv("XDG_CACHE_HOME", variable)
+    assert tightkv_command("ask", document, "When?", *SHORT)[0] == 0
+    assert any((tmp_path / ".cache/tightkv").glob("*.tkv"))

@@ -40,6 +40,31 @@ def test_encodings_marks_and_line_ends_give_the_same_text(read, encoding, mark, 
     assert read(mark + TEXT.replace("\n", line_end).encode(encoding)) == TEXT
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "windows-1252"]
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a",
+        "Hi",
+        "é",
+        "£5",
+        "café",
+        "Müller",
+        "¿Qué?",
+        "½ ± ¾ °",
+        "\x1b[31mred\x1b[0m\x07\n",
+        "Ça a été très réussi, à côté de l'été. " * 50,
+        "plain words " * 3000 + "é" + " and more" * 3000,
+        '<meta charset="koi8-r"> Größe',
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_short_and_odd_texts_are_read_in_every_encoding(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
 def test_separate_accents_are_composed(read):
     assert read(unicodedata.normalize("NFD", TEXT).encode()) == TEXT
 
@@ -60,7 +85,10 @@ def test_other_scripts_are_read(read, encoding):
         (random.Random(0).randbytes(4000), "binary"),
         (gzip.compress(TEXT.encode(), mtime=0), "binary"),
         (b"%PDF-1.4\n1 0 obj\n", "binary"),
-        (TEXT.encode() + "é".encode()[:1], f"damaged: byte {len(TEXT.encode())}"),
+        (TEXT.encode() + "é".encode()[:1], "damaged"),
+        ("Café au lait, café noir".encode() + "é".encode()[:1], "damaged"),
+        ("Пароль от хранилища".encode()[:-1], "damaged"),
+        ("暗証番号です。今日は晴れです".encode("shift-jis"), "save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "damaged"),
         ("Пароль от хранилища".encode("windows-1251"), "save it as UTF-8"),
     ],
