@@ -1,8 +1,9 @@
 """A PrefixStore's entries in Redis or Valkey. The methods are those of C++'s PrefixBackend."""
 
-import threading
 from typing import Any
 from urllib.parse import urlsplit
+
+from tightkv._time_limit import TimeLimit
 
 # The scheme that redis-py knows for each of ours.
 SCHEMES = {
@@ -70,8 +71,8 @@ class RedisBackend:
 
     def __init__(self, url: str, timeout: float) -> None:
         self._server, self._client = _connect(url, timeout)
-        self._timeout = timeout
-        self._stuck: threading.Thread | None = None
+        # Socket timeouts cover neither a slow name lookup nor a reply that trickles in.
+        self._limit = TimeLimit(timeout)
 
     def contains(self, keys: list[str]) -> list[bool]:
         return [bool(count) for count in self._pipeline([("EXISTS", _ENTRY + k) for k in keys])]
@@ -99,35 +100,21 @@ class RedisBackend:
         return max(int(self._pipeline([_script(_TRIM, max_bytes)])[0]), 0)
 
     def _pipeline(self, commands: list[_Command], atomic: bool = False) -> list[Any]:
-        """Sends the commands in one round trip, and returns their replies.
+        """Sends the commands in one round trip, and returns their replies."""
 
-        It takes a thread, since socket timeouts cover neither a slow name lookup nor a reply that
-        trickles in. While one is still stuck, no other is started.
-        """
-        outcome: list[Any] | str = (
-            f"no answer within {self._timeout:g} s; check it, or raise timeout"
-        )
+        def send() -> list[Any]:
+            pipeline = self._client.pipeline(transaction=atomic)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute())
 
-        def send() -> None:
-            nonlocal outcome
-            try:
-                pipeline = self._client.pipeline(transaction=atomic)
-                for command in commands:
-                    pipeline.execute_command(*command)
-                outcome = pipeline.execute()
-            except Exception as error:  # What is not Redis can make its client raise anything.
-                # redis-py quotes a command that fails, value and all.
-                outcome = str(error).rpartition("caused error: ")[2][:200] or type(error).__name__
-
-        if self._stuck is None or not self._stuck.is_alive():
-            thread = threading.Thread(target=send, name="tightkv-redis", daemon=True)
-            thread.start()
-            thread.join(self._timeout)
-            if thread.is_alive():
-                self._stuck = thread
-        if isinstance(outcome, str):
-            raise OSError(f"Redis at {self._server} failed: {outcome}")
-        return outcome
+        try:
+            return self._limit.run(send)
+        except Exception as error:  # What is not Redis can make its client raise anything.
+            error.__traceback__ = None  # It may be in a cycle, which would hold callers' pages.
+            # redis-py quotes a command that fails, value and all.
+            reason = str(error).rpartition("caused error: ")[2][:200] or type(error).__name__
+        raise OSError(f"Redis at {self._server} failed: {reason}")
 
 
 def _script(body: str, *arguments: str | int) -> _Command:
