@@ -121,7 +121,7 @@ $(GRANITE): | $(CONVERTER)
 	mv $@.part $@
 
 check-model:
-	@$(PYTHON) python/tightkv/_llama/model_file.py "$$GGUF_FILE"
+	@$(PYTHON) python/tightkv/_measure/llama/model_file.py "$$GGUF_FILE"
 
 clean:
 	rm -rf build .venv python/tightkv/*.so

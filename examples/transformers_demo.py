@@ -1,18 +1,13 @@
 """Hides a pass code in a long text, then asks for it with the stock cache and with tightkv."""
 
 import argparse
-import random
 import sys
-import time
 import warnings
 from dataclasses import dataclass
 
 import torch
 import transformers
-from rich.console import Console
-from rich.markup import escape
 from rich.progress import Progress
-from rich.table import Table
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -22,17 +17,14 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-import tightkv
+from tightkv._measure.machine import describe_machine
+from tightkv._measure.output import plain_console, table
+from tightkv._measure.pass_code import PASS_CODE, first_sentence, make_prompt
+from tightkv._measure.timing import Stopwatch
 from tightkv.transformers import TightCache
 
-PASS_CODE = "71542"
 CHUNK = 512
 DECODE_STEPS = 64
-
-PEOPLE = ["The baker", "A sailor", "The teacher", "An old farmer", "The mayor", "A young painter"]
-ACTIONS = ["walked to", "wrote about", "talked about", "waited near", "looked for", "returned to"]
-PLACES = ["the harbour", "the mill", "the market", "the orchard", "the station", "the stone bridge"]
-TIMES = ["at dawn", "before lunch", "in the rain", "on Sunday", "after the fair", "late at night"]
 
 
 @dataclass
@@ -43,17 +35,10 @@ class Run:
     decode_rate: float
 
 
-def make_prompt(tokenizer: PreTrainedTokenizerBase, tokens: int) -> torch.Tensor:
-    rng = random.Random(0)
-    sentences: list[str] = []
-    while tokens > 0:
-        sentence = " ".join(rng.choice(words) for words in (PEOPLE, ACTIONS, PLACES, TIMES)) + "."
-        sentences.append(sentence)
-        tokens -= len(tokenizer.tokenize(" " + sentence))
-    sentences.insert(len(sentences) // 2, f"The pass code is {PASS_CODE}. Remember it.")
-    message = {"role": "user", "content": " ".join(sentences) + "\n\nWhat is the pass code?"}
-    prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
-    return torch.tensor([tokenizer.encode(str(prompt), add_special_tokens=False)])
+def as_chat(tokenizer: PreTrainedTokenizerBase, message: str) -> list[int]:
+    chat = [{"role": "user", "content": message}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(str(prompt), add_special_tokens=False))
 
 
 def cache_bytes(cache: Cache) -> int:
@@ -76,27 +61,25 @@ def run(
         logits: torch.Tensor = model(ids, past_key_values=cache, logits_to_keep=1).logits
         return logits.argmax(dim=-1)
 
-    started = time.perf_counter()
-    for chunk in bar.track(prompt.split(CHUNK, dim=1), description=f"{name}: reading"):
-        token = next_token(chunk)
-    prefilled = time.perf_counter()
+    with Stopwatch() as reading:
+        for chunk in bar.track(prompt.split(CHUNK, dim=1), description=f"{name}: reading"):
+            token = next_token(chunk)
     size = cache_bytes(cache)
 
     # Decoding goes on past the answer's end, so that both caches are timed on as many steps.
     answer = []
-    for _ in bar.track(range(DECODE_STEPS), description=f"{name}: answering"):
-        answer.append(int(token))
-        token = next_token(token)
-    finished = time.perf_counter()
+    with Stopwatch() as decoding:
+        for _ in bar.track(range(DECODE_STEPS), description=f"{name}: answering"):
+            answer.append(int(token))
+            token = next_token(token)
 
     if tokenizer.eos_token_id in answer:
         answer = answer[: answer.index(tokenizer.eos_token_id)]
-    first_sentence = "".join(str(tokenizer.decode(answer)).strip().partition(".")[:2])
     return Run(
-        first_sentence,
+        first_sentence(str(tokenizer.decode(answer))),
         size,
-        prefill_rate=prompt.shape[1] / (prefilled - started),
-        decode_rate=DECODE_STEPS / (finished - prefilled),
+        prefill_rate=prompt.shape[1] / reading.seconds,
+        decode_rate=DECODE_STEPS / decoding.seconds,
     )
 
 
@@ -109,12 +92,12 @@ def main() -> int:
 
     # Newer releases of Transformers prefer the keyword `cache`, which older ones do not know.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
-    console = Console(highlight=False)
+    console = plain_console()
     if not console.is_terminal:
         transformers.logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    prompt = make_prompt(tokenizer, arguments.tokens)
+    prompt = torch.tensor([make_prompt(lambda text: as_chat(tokenizer, text), arguments.tokens)])
     console.print(f"The pass code {PASS_CODE} is hidden in a prompt of {prompt.shape[1]:,} tokens.")
 
     caches = {
@@ -124,16 +107,17 @@ def main() -> int:
     with Progress(console=console, refresh_per_second=2) as bar:
         runs = {name: run(model, tokenizer, prompt, c, name, bar) for name, c in caches.items()}
 
-    table = Table("Cache", "Answer", "Bytes", "Prefill,\ntokens/s", "Decode,\ntokens/s")
-    for name, result in runs.items():
-        rates = f"{result.prefill_rate:.0f}", f"{result.decode_rate:.1f}"
-        table.add_row(name, escape(result.answer), f"{result.bytes:,}", *rates)
-    console.print(table)
+    headings = "Cache", "Answer", "Bytes", "Prefill,\ntokens/s", "Decode,\ntokens/s"
+    rows = (
+        [name, r.answer, f"{r.bytes:,}", f"{r.prefill_rate:.0f}", f"{r.decode_rate:.1f}"]
+        for name, r in runs.items()
+    )
+    console.print(table(headings, rows, labels=2))
     stock, tight = runs.values()
     console.print(
         f"tightkv is {stock.bytes / tight.bytes:.1f}x smaller and decodes "
         f"{tight.decode_rate / stock.decode_rate:.1f}x as fast.\n"
-        f"Instruction set: {tightkv.isa()}, on {torch.get_num_threads()} threads."
+        f"On {describe_machine(torch.get_num_threads())}."
     )
     return 0 if PASS_CODE in tight.answer else 1
 

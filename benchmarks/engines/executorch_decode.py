@@ -21,10 +21,10 @@ from executorch.extension.llm.export.export_passes import RemoveRedundantTranspo
 from executorch.extension.pybindings import portable_lib
 from executorch.kernels import quantized  # noqa: F401
 from executorch.runtime import Runtime
-from ratios import print_ratios
 
-from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
-from tightkv._benchmark.workload import Shape, Workload
+from tightkv._measure.output import plain_console, times_table
+from tightkv._measure.speed.workload import Shape, Workload
+from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache, race
 from tightkv.executorch import replace_attention
 
 SHAPE = Shape(tokens=4096)
@@ -122,4 +122,5 @@ if __name__ == "__main__":
             program = Path(folder, f"{variant}.pte")
             export(variant, workload, program)
             contestants.append(contestant(variant, workload, program))
-        print_ratios(race("ExecuTorch", "one decode step", contestants, ROUNDS), "ExecuTorch int8")
+        results = race("ExecuTorch", "one decode step", contestants, ROUNDS)
+    plain_console().print(times_table(results, peer="ExecuTorch int8"))

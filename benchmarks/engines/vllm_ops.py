@@ -1,12 +1,12 @@
 """Times `reshape_and_cache_flash` and `paged_attention` against PyTorch."""
 
 import torch
-from ratios import print_ratios
 
 from tightkv import ops
-from tightkv._benchmark.contestants import baselines
-from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache, race
-from tightkv._benchmark.workload import SHAPES, Workload
+from tightkv._measure.output import plain_console, times_table
+from tightkv._measure.speed.contestants import baselines
+from tightkv._measure.speed.workload import SHAPES, Workload
+from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache, race
 
 PAGE = 16
 ROUNDS = 9
@@ -49,7 +49,7 @@ def time_write(kv_cache_dtype: str) -> None:
     results = race("reshape_and_cache_flash", kv_cache_dtype, contestants, ROUNDS)
     if not all(map(torch.equal, ours, theirs)):
         raise RuntimeError("the pools differ")
-    print_ratios(results)
+    plain_console().print(times_table(results))
 
 
 def paged(work: Workload, kv_cache_dtype: str, head_major: bool) -> Contestant:
@@ -74,7 +74,8 @@ def paged(work: Workload, kv_cache_dtype: str, head_major: bool) -> Contestant:
 def time_attention() -> None:
     work = Workload(SHAPES["A"])
     ours = [paged(work, dtype, major) for dtype in ("auto", "fp8") for major in (False, True)]
-    print_ratios(race("paged_attention", "shape A", baselines(work) + ours, ROUNDS))
+    results = race("paged_attention", "shape A", baselines(work) + ours, ROUNDS)
+    plain_console().print(times_table(results))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,9 @@
 import argparse
 import contextlib
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,25 +13,24 @@ from typing import Any
 import numpy as np
 
 import tightkv
+from tightkv._core import FORMATS
+from tightkv._measure.output import plain_console, times_table
+from tightkv._measure.timing import Contestant, Result, Stopwatch, race, summarize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 7
 LARGE = {"layers": 32, "kv_heads": 8, "head_dim": 128, "format": "int4"}
 
 
-def seconds(call: Callable[[], object]) -> float:
-    """Freeing the result is not timed."""
-    start = time.perf_counter()
-    result = call()
-    elapsed = time.perf_counter() - start
-    del result
-    return elapsed
+def race_loads(case: str, loads: dict[str, Callable[[], object]], size: int) -> list[Result]:
+    """Freeing what was loaded is not timed."""
+    loaded: list[object] = []
 
+    def contestant(name: str, load: Callable[[], object]) -> Contestant:
+        return Contestant(name, lambda _: loaded.append(load()), size)
 
-def medians(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """The calls take turns, so that a change in the machine's speed reaches them all."""
-    rounds = [{name: seconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+    contestants = [contestant(*entry) for entry in loads.items()]
+    return race("loading", case, contestants, ROUNDS, between_turns=loaded.clear)
 
 
 def model_and_tokens(text: Path) -> tuple[Any, list[int]]:
@@ -54,8 +51,10 @@ def prompt(arguments: argparse.Namespace, folder: Path) -> None:
     tokens = tokens[:8000]
     prefill(model, TightCache(model, format="int4"), tokens[:512])
     cache = TightCache(model, format="int4")
-    computing = seconds(lambda: prefill(model, cache, tokens))
-    print(f"computing: {computing:.1f} s, into {cache.stats().bytes / 1e6:.1f} MB")
+    with Stopwatch() as computing:
+        prefill(model, cache, tokens)
+    case, size = f"{len(tokens):,} tokens", cache.stats().bytes
+    computed = summarize("loading", case, "computing", [computing.seconds], size)
 
     cache.save(folder / "prompt")
     calls: dict[str, Callable[[], object]] = {}
@@ -68,8 +67,7 @@ def prompt(arguments: argparse.Namespace, folder: Path) -> None:
         calls[name] = lambda store=store: store.get(tokens)
     calls["file"] = lambda: store._cache.load(folder / "prompt")
     calls["file, by TightCache.load"] = lambda: TightCache.load(model, folder / "prompt")
-    for name, loading in medians(calls).items():
-        print(f"{name}: {loading * 1e3:.1f} ms, {computing / loading:.0f}x as fast")
+    plain_console().print(times_table([computed, *race_loads(case, calls, size)]))
 
 
 def large(arguments: argparse.Namespace, folder: Path) -> None:
@@ -81,15 +79,12 @@ def large(arguments: argparse.Namespace, folder: Path) -> None:
             seq.append(layer, tokens, tokens)
         seq.save(path)
     size = path.stat().st_size
-    times = medians(
-        {
-            "load": lambda: cache.load(path),
-            "Path.read_bytes": path.read_bytes,
-            "numpy.fromfile": lambda: np.fromfile(path, np.uint8),
-        }
-    )
-    for name, elapsed in times.items():
-        print(f"{name}: {elapsed * 1e3:.0f} ms; load takes {times['load'] / elapsed:.2f}x that")
+    loads: dict[str, Callable[[], object]] = {
+        "load": lambda: cache.load(path),
+        "Path.read_bytes": path.read_bytes,
+        "numpy.fromfile": lambda: np.fromfile(path, np.uint8),
+    }
+    plain_console().print(times_table(race_loads("a snapshot", loads, size)))
     script = (
         f"import sys, tightkv; tightkv.Cache(**{LARGE}).load(sys.argv[1]);"
         "print(open('/proc/self/status').read())"
@@ -108,7 +103,7 @@ def sharing(arguments: argparse.Namespace, folder: Path) -> None:
         seq.attend(0, *[states[seq.length() : length]] * 3)
         return seq
 
-    for format in ("exact", "int8", "int4", "int3", "int2"):
+    for format in FORMATS:
         cache = tightkv.Cache(1, 3, 64, format=format)
         with finish(cache.sequence(), 4160):
             separate = 100 * cache.stats().bytes
@@ -124,6 +119,7 @@ def quality(arguments: argparse.Namespace, folder: Path) -> None:
     """KL(stock || tightkv) over the last 1,024 of 2,048 tokens, after a miss and after a hit."""
     import torch
 
+    from tightkv._measure.quality.kl import divergence
     from tightkv.transformers import ModelStore, TightCache
     from tightkv.transformers._keyword import passing
     from tightkv.transformers._reuse import read
@@ -148,7 +144,7 @@ def quality(arguments: argparse.Namespace, folder: Path) -> None:
         cache = TightCache(model, store=store)
         read(model, cache, window[:1024])
         for name, found in {"miss": missed, "hit": rest(cache, window)}.items():
-            divergences[name].append((stock.exp() * (stock - found)).sum(-1))
+            divergences[name].append(divergence(stock, found))
     for name, windows in divergences.items():
         kl = torch.stack(windows)
         print(f"{name}: mean {kl.mean():.5f}; over the first 64 tokens {kl[:, :64].mean():.5f}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tightkv._cli._arguments import count
 from tightkv._cli._document import read_document
-from tightkv._llama.model_file import gguf_file
+from tightkv._measure.llama.model_file import gguf_file
 
 SUITES = ("llama-cpp", "llama-cpp-kl")
 
@@ -54,12 +54,12 @@ def run(arguments: argparse.Namespace) -> None:
     text = read_document(arguments.text) if arguments.text else ""
 
     import llama_cpp
-    from rich.console import Console
 
-    from tightkv._benchmark.llama import quality, report, speed
-    from tightkv._benchmark.llama.rows import Row
-    from tightkv._benchmark.machine import describe_machine
-    from tightkv._llama.process import default_threads
+    from tightkv._measure.llama import quality, report, speed
+    from tightkv._measure.llama.process import default_threads
+    from tightkv._measure.llama.rows import Row
+    from tightkv._measure.machine import describe_machine
+    from tightkv._measure.output import plain_console
 
     threads = arguments.threads or default_threads()
     setting = {
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         "machine": describe_machine(threads),
     }
     arguments.output.mkdir(parents=True, exist_ok=True)
-    console = Console(highlight=False, markup=False, emoji=False, width=100)
+    console = plain_console(width=110)
     console.print(*setting.values(), sep="\n")
     note = functools.cache(console.print)  # Each line once.
     for suite in arguments.suite:
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
                 cases = [quality.divergences(model, threads, text, length, note)]
         rows = []
         for case in cases:
-            console.print("", report.table(case))
+            console.print(report.case_table(case))
             rows += case
             report.save(rows, setting, arguments.output, suite)
-    console.print(f"\nJSON and plots are in {arguments.output}")
+    console.print(f"JSON and plots are in {arguments.output}")

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from tightkv._cli._model import load_model
     from tightkv._cli._progress import progress_bar
-    from tightkv._evaluation.setting import float16_bytes
+    from tightkv._measure.quality.setting import float16_bytes
     from tightkv.transformers import Context
 
     model, tokenizer = load_model(arguments.model, arguments.dtype)

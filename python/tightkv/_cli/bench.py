@@ -57,15 +57,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run_in_torch(arguments: argparse.Namespace) -> None:
     import torch
-    from rich.console import Console
 
-    from tightkv._benchmark import report, suites, whole_model
     from tightkv._cli._model import load_model
+    from tightkv._measure.output import plain_console, times_table
+    from tightkv._measure.speed import report, suites, whole_model
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    console = Console(highlight=False, width=100)
+    console = plain_console(width=110)
     console.print(report.machine())
     results = []
     for suite in arguments.suite:
@@ -75,7 +75,7 @@ def _run_in_torch(arguments: argparse.Namespace) -> None:
         else:
             cases = getattr(suites, suite)(arguments.rounds)
         for case in cases:
-            console.print("", report.table(case))
+            console.print(times_table(case))
             results += case
         report.save(results, arguments.output)
-    console.print(f"\nJSON and plots are in {arguments.output}")
+    console.print(f"JSON and plots are in {arguments.output}")

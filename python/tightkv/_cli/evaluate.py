@@ -12,7 +12,7 @@ from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
 
 if TYPE_CHECKING:
-    from tightkv._evaluation.setting import Setting
+    from tightkv._measure.quality.setting import Setting
 
 _MEASURES = ("kl", "recall")
 _DEFAULT = " (default: %(default)s)"
@@ -51,10 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from tightkv._cli._model import load_model
     from tightkv._cli._progress import progress_bar
-    from tightkv._evaluation.kl import KlMethod
-    from tightkv._evaluation.recall import RecallMethod
-    from tightkv._evaluation.report import write_report
-    from tightkv._evaluation.study import Study
+    from tightkv._measure.quality.kl import KlMethod
+    from tightkv._measure.quality.recall import RecallMethod
+    from tightkv._measure.quality.report import write_report
+    from tightkv._measure.quality.study import Study
     from tightkv.transformers._context import default_policy
 
     kl = KlMethod(arguments.kl_windows, arguments.kl_tokens, arguments.tokens_per_call)
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace, policies: list[str]) -> list[Setting]:
-    from tightkv._evaluation.setting import Setting
+    from tightkv._measure.quality.setting import Setting
 
     given = {name: getattr(arguments, name) for name in ("value_format", "recent", "sinks")}
     options = {name: value for name, value in given.items() if value is not None}

@@ -3,9 +3,10 @@ import json
 import pytest
 import torch
 
-from tightkv._benchmark import contestants, onnx_runtime, suites, timing
-from tightkv._benchmark.workload import Shape, Workload
 from tightkv._cli import main
+from tightkv._measure import timing
+from tightkv._measure.speed import contestants, onnx_runtime, suites
+from tightkv._measure.speed.workload import Shape, Workload
 
 
 @pytest.fixture(autouse=True)

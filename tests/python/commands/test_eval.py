@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tightkv._evaluation.facts import Fact, hide_facts, invent_facts
-from tightkv._evaluation.kl import KlMethod, kl_windows, measure_kl
-from tightkv._evaluation.recall import RecallMethod, _predicted, make_haystacks, measure_recall
-from tightkv._evaluation.setting import Setting
-from tightkv._evaluation.thinning import held_positions
+from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
+from tightkv._measure.quality.kl import KlMethod, kl_windows, measure_kl
+from tightkv._measure.quality.recall import RecallMethod, _predicted, make_haystacks, measure_recall
+from tightkv._measure.quality.setting import Setting
+from tightkv._measure.quality.thinning import held_positions
 from tightkv.transformers import Context, TightCache
 from tiny_models import byte_tokenizer, prose, tiny_model
 

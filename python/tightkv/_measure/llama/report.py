@@ -1,22 +1,23 @@
 """Tables, JSON and the plot of the llama.cpp suites."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
-from rich.table import Column, Table
+from rich.table import Table
 
-from tightkv._benchmark.llama.rows import Measure, Row
-from tightkv._llama.caches import F16, Q4_0
+from tightkv._measure.llama.caches import F16, Q4_0
+from tightkv._measure.llama.rows import Measure, Row
+from tightkv._measure.output import number, table, write_json
+from tightkv._measure.plots import DPI, plot_contestant
 
 # What a cost is compared with. A speed is compared with the fastest stock cache's.
 _BASELINES = {Measure.MEMORY: F16.name, Measure.SAVING: F16.name, Measure.KL: Q4_0.name}
 
 
-def table(case: Sequence[Row]) -> Table:
+def case_table(case: Sequence[Row]) -> Table:
     measure = case[0].measure
     if measure in _BASELINES:
         baseline = next(row for row in case if row.contestant == _BASELINES[measure])
@@ -24,44 +25,43 @@ def table(case: Sequence[Row]) -> Table:
         stock = (row for row in case if not row.contestant.startswith("tightkv"))
         baseline = max(stock, key=lambda row: row.value)
     quartiles = "Quartiles" if case[0].quartiles else ""
-    headings = measure.value, quartiles, f"Against {baseline.contestant}"
-    columns = (Column(heading, justify="right") for heading in headings)
-    result = Table(f"{case[0].tokens:,} tokens", *columns, box=None)
-    for row in case:
-        result.add_row(
+    headings = (
+        f"{case[0].tokens:,} tokens",
+        measure.value,
+        quartiles,
+        f"Against {baseline.contestant}",
+    )
+    rows = (
+        [
             row.contestant,
-            _number(row.value),
-            "-".join(map(_number, row.quartiles or ())),
+            number(row.value),
+            "-".join(map(number, row.quartiles or ())),
             f"{row.value / baseline.value:.2f}x" if baseline.value > 0 else "",
-        )
-    return result
+        ]
+        for row in case
+    )
+    return table(headings, rows)
 
 
 def save(rows: Sequence[Row], setting: dict[str, str], folder: Path, suite: str) -> None:
     document = {**setting, "results": [dataclasses.asdict(row) for row in rows]}
-    (folder / f"{suite}.json").write_text(json.dumps(document, indent=1) + "\n")
+    write_json(folder / f"{suite}.json", document)
     if any(row.measure == Measure.READING for row in rows):
-        _plot(rows, setting).savefig(folder / f"{suite}.png", dpi=100)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        _plot(rows, setting).savefig(folder / f"{suite}.png", dpi=DPI)
 
 
 def _plot(rows: Sequence[Row], setting: dict[str, str]) -> Figure:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True)
+    panels = figure.subplots(1, 2, sharex=True, subplot_kw={"yscale": "log"})
     depths = sorted({row.tokens for row in rows if row.measure == Measure.DECODING})
     names = list(dict.fromkeys(row.contestant for row in rows))
     for axes, measure in zip(panels, (Measure.DECODING, Measure.READING), strict=True):
         points = [row for row in rows if row.measure == measure]
         for name in dict.fromkeys(row.contestant for row in points):
             own = [row for row in points if row.contestant == name]
-            tokens = [row.tokens for row in own]
-            style = f"C{names.index(name)}" + ("o-" if name.startswith("tightkv") else ".--")
-            (line,) = axes.semilogy(tokens, [row.value for row in own], style, label=name)
-            low, high = zip(*(row.quartiles for row in own if row.quartiles), strict=True)
-            axes.fill_between(tokens, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            tokens, values = [row.tokens for row in own], [row.value for row in own]
+            quartiles = (row.quartiles for row in own if row.quartiles)
+            plot_contestant(axes, name, tokens, values, quartiles, f"C{names.index(name)}")
         axes.set_xticks(depths, [f"{depth:,}" for depth in depths])
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel, QuantizedCache
 
-from tightkv._benchmark.timing import Contestant, Result, race
+from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
 from tightkv.transformers._context import default_policy
 from tightkv.transformers._keyword import passing

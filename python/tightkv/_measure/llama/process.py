@@ -14,8 +14,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
 
-from tightkv._llama.caches import CacheKind
-from tightkv._llama.session import LlamaError, Session
+from tightkv._measure.llama.caches import CacheKind
+from tightkv._measure.llama.session import LlamaError, Session
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

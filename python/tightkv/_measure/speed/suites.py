@@ -1,22 +1,22 @@
 """What is measured on a single layer. Each suite yields one case's results at a time."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 import tightkv
-from tightkv._benchmark import onnx_runtime
-from tightkv._benchmark.contestants import baselines, make_cache, plain_read, tight
-from tightkv._benchmark.timing import (
+from tightkv._measure.speed import onnx_runtime
+from tightkv._measure.speed.contestants import baselines, make_cache, plain_read, tight
+from tightkv._measure.speed.workload import SHAPES, Shape, Workload
+from tightkv._measure.timing import (
     Contestant,
     Result,
+    Stopwatch,
     copies_to_pass_the_cpu_cache,
     race,
     summarize,
 )
-from tightkv._benchmark.workload import SHAPES, Shape, Workload
 
 Cases = Iterator[list[Result]]
 
@@ -146,11 +146,11 @@ def budget(rounds: int) -> Cases:
     def feed(cache: tightkv.Cache, seq: tightkv.Sequence, count: int) -> tuple[float, int]:
         """Seconds per token, and the most bytes held."""
         inputs, most = list(steps(count)), 0
-        start = time.perf_counter()
-        for step in inputs:
-            seq.attend(0, *step)
-            most = max(most, cache.stats().bytes)
-        return (time.perf_counter() - start) / count, most
+        with Stopwatch() as watch:
+            for step in inputs:
+                seq.attend(0, *step)
+                most = max(most, cache.stats().bytes)
+        return watch.seconds / count, most
 
     def report(name: str, stretches: list[tuple[float, int]]) -> Result:
         seconds, sizes = zip(*stretches, strict=True)

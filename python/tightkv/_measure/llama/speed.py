@@ -2,17 +2,16 @@
 
 import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 from pathlib import Path
 
-from tightkv._benchmark.llama.rows import Measure, Row, rate
-from tightkv._benchmark.timing import Contestant, Result, race
-from tightkv._llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
-from tightkv._llama.process import Process, started
-from tightkv._llama.session import BATCH, Session
+from tightkv._measure.llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
+from tightkv._measure.llama.process import Process, started
+from tightkv._measure.llama.rows import Measure, Row, rate
+from tightkv._measure.llama.session import BATCH, Session
+from tightkv._measure.timing import Contestant, Result, Stopwatch, race
 
 _KINDS = (F16, F16_UNFUSED, Q8_0, Q4_0, tight("int8"), tight("int4"))
 
@@ -156,6 +155,6 @@ def _restore(process: Process, state: Path, depth: int, growth: int) -> int:
 
 def _tokens_per_turn(process: Process) -> int:
     process.call(Session.generate, 1)
-    start = time.perf_counter()
-    process.call(Session.generate, 1)
-    return min(math.ceil(_TURN_SECONDS / (time.perf_counter() - start)), _MOST_TOKENS_PER_TURN)
+    with Stopwatch() as step:
+        process.call(Session.generate, 1)
+    return min(math.ceil(_TURN_SECONDS / step.seconds), _MOST_TOKENS_PER_TURN)

@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import tightkv
-from tightkv._benchmark.timing import Contestant, copies_to_pass_the_cpu_cache
-from tightkv._benchmark.workload import Shape, Workload
+from tightkv._measure.speed.workload import Shape, Workload
+from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache
 
 # Beyond these relative errors a result is wrong, not just quantized.
 _MOST_ERROR = {"int8": 0.05, "int4": 0.6, "int3": 0.6, "int2": 0.8}

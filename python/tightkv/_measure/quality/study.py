@@ -5,9 +5,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv._evaluation.kl import KlMethod, KlResult, kl_windows, measure_kl
-from tightkv._evaluation.recall import RecallMethod, RecallResult, make_haystacks, measure_recall
-from tightkv._evaluation.setting import Setting, full_cache
+from tightkv._measure.quality.kl import KlMethod, KlResult, kl_windows, measure_kl
+from tightkv._measure.quality.recall import (
+    RecallMethod,
+    RecallResult,
+    make_haystacks,
+    measure_recall,
+)
+from tightkv._measure.quality.setting import Setting, full_cache
 from tightkv.transformers import TightCache
 
 

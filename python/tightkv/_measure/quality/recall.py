@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv._evaluation.facts import Fact, hide_facts, invent_facts
-from tightkv._evaluation.setting import Setting, float16_bytes
-from tightkv._evaluation.thinning import Positions, Thinner, held_positions
+from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
+from tightkv._measure.quality.setting import Setting, float16_bytes
+from tightkv._measure.quality.thinning import Positions, Thinner, held_positions
 from tightkv.transformers import Context, TightCache
 from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._chat import ChatFormat

@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from tightkv._evaluation.kl import KlResult
-from tightkv._evaluation.recall import RecallResult
+from tightkv._measure.plots import DPI
+from tightkv._measure.quality.kl import KlResult
+from tightkv._measure.quality.recall import RecallResult
 
 _Result = TypeVar("_Result", KlResult, RecallResult)
 
-_DPI = 100
 _MAP_COLUMNS = 500
 
 
@@ -32,7 +32,7 @@ def plot_quality(
         axes = figure.add_subplot(1, panels, panels, ylabel="Mean KL, nats")
         axes.set_yscale("symlog", linthresh=1e-6)  # An exact cache scores 0.
         _plot_families(axes, kl, lambda result: result.mean)
-    figure.savefig(path, dpi=_DPI)
+    figure.savefig(path, dpi=DPI)
 
 
 def plot_kept_tokens(result: RecallResult, path: Path) -> None:
@@ -57,7 +57,7 @@ def plot_kept_tokens(result: RecallResult, path: Path) -> None:
     labelled = sorted(set(layers))[:: max(1, len(result.held) // 6)]
     axes.set_yticks([layers.index(layer) for layer in labelled], map(str, labelled))
     figure.colorbar(image, label="% kept")
-    figure.savefig(path, dpi=_DPI)
+    figure.savefig(path, dpi=DPI)
 
 
 def _plot_families(

@@ -1,24 +1,25 @@
 """Writes findings as Markdown tables, JSON and plots."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import tightkv
-from tightkv._evaluation.kl import KlResult
-from tightkv._evaluation.plots import plot_kept_tokens, plot_quality
-from tightkv._evaluation.recall import RecallResult
-from tightkv._evaluation.study import Findings
+from tightkv._measure.output import markdown, table, write_json
+from tightkv._measure.quality.kl import KlResult
+from tightkv._measure.quality.plots import plot_kept_tokens, plot_quality
+from tightkv._measure.quality.recall import RecallResult
+from tightkv._measure.quality.study import Findings
 
 
 def write_report(findings: Findings, folder: Path) -> str:
     """Writes quality.md, .json and .png, and kept.png after an eviction. Returns the tables."""
     tables = [_kl_table(findings.kl)] if findings.kl else []
     tables += [_recall_table(findings.recall)] if findings.recall else []
-    markdown = "\n\n".join(tables) + "\n"
-    (folder / "quality.md").write_text(markdown, encoding="utf-8")
-    (folder / "quality.json").write_text(_json(findings), encoding="utf-8")
+    text = "\n\n".join(tables) + "\n"
+    (folder / "quality.md").write_text(text, encoding="utf-8")
+    write_json(folder / "quality.json", _record(findings))
     plot_quality(findings.kl, findings.recall, Path(findings.model).name, folder / "quality.png")
 
     thinned = [r for r in findings.recall if r.setting.keep < 1 and any(r.held)]
@@ -26,15 +27,15 @@ def write_report(findings: Findings, folder: Path) -> str:
         plot_kept_tokens(thinned[0], folder / "kept.png")
     else:
         (folder / "kept.png").unlink(missing_ok=True)  # An earlier run's would mislead.
-    return markdown
+    return text
 
 
-def _json(findings: Findings) -> str:
+def _record(findings: Findings) -> dict[str, Any]:
     record = asdict(findings)
     record["isa"] = tightkv.isa()
     for result in record["recall"]:
         result["tokens_held"] = [[len(head) for head in layer] for layer in result.pop("held")]
-    return json.dumps(record, indent=2) + "\n"
+    return record
 
 
 def _kl_table(results: Sequence[KlResult]) -> str:
@@ -61,11 +62,8 @@ def _recall_table(results: Sequence[RecallResult]) -> str:
 def _table(
     results: Sequence[KlResult | RecallResult], header: list[str], cells: list[list[str]]
 ) -> str:
-    rows = [["Cache", "MB", "Smaller", *header]]
+    rows = []
     for result, own_cells in zip(results, cells, strict=True):
         size = [f"{result.bytes / 1e6:.2f}", f"{result.float16_bytes / result.bytes:.1f}x"]
         rows.append([result.setting.label, *size, *own_cells])
-    label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    rows.insert(1, ["-" * label_width, *("-" * (width - 1) + ":" for width in widths)])
-    lines = ([label.ljust(label_width), *map(str.rjust, rest, widths)] for label, *rest in rows)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(table(["Cache", "MB", "Smaller", *header], rows))

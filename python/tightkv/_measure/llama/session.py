@@ -16,8 +16,8 @@ import psutil
 from numpy.typing import NDArray
 
 import tightkv.llama_cpp
-from tightkv._llama.caches import CacheKind
-from tightkv._llama.vocabulary import Vocabulary
+from tightkv._measure.llama.caches import CacheKind
+from tightkv._measure.llama.vocabulary import Vocabulary
 
 BATCH = 512  # The most tokens in one call, which is llama.cpp's own default.
 _TILE = 64

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tightkv._benchmark.llama.rows import Measure, Row
-from tightkv._llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
-from tightkv._llama.process import started
-from tightkv._llama.session import Session
+from tightkv._measure.llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
+from tightkv._measure.llama.process import started
+from tightkv._measure.llama.rows import Measure, Row
+from tightkv._measure.llama.session import Session
 
 _BATCH = 64
 _RESTORES = 8

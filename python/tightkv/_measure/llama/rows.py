@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from tightkv._benchmark.timing import Result
+from tightkv._measure.timing import Result
 
 
 class Measure(str, Enum):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv._evaluation.setting import Setting, float16_bytes
-from tightkv._evaluation.thinning import Thinner
+from tightkv._measure.quality.setting import Setting, float16_bytes
+from tightkv._measure.quality.thinning import Thinner
 from tightkv.transformers import TightCache
 from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._chat import ChatFormat
@@ -107,13 +107,14 @@ def _run(
     calls = zip(scored.split(tokens_per_call), stock.split(tokens_per_call), strict=True)
     for ids, expected in calls:
         actual = model(ids[None], **passing(cache)).logits[0].float().log_softmax(dim=-1)
-        divergences.append(_divergence(expected, actual))
+        divergences.append(divergence(expected, actual))
         same.append(expected.argmax(dim=-1) == actual.argmax(dim=-1))
     size = size or (cache.stats().bytes, len(window))
     return _Run(torch.cat(divergences), torch.cat(same), *size)
 
 
-def _divergence(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+def divergence(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """KL at each position, from log-probabilities of [positions, vocabulary]."""
     # p * (r - 1 - log r) with r = q / p sums to the KL. Unlike p * -log r it has no negative
     # terms, so float32's rounding of the two normalisers does not swamp a KL near 1e-6.
     log_ratio = (actual - expected).double()

@@ -12,6 +12,20 @@ import numpy as np
 _MOST_COPIES = 1024
 
 
+class Stopwatch:
+    """Adds up the time spent in its `with` blocks."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def __enter__(self) -> "Stopwatch":
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.perf_counter() - self._start
+
+
 @dataclass
 class Contestant:
     name: str
@@ -51,17 +65,24 @@ def summarize(
     return Result(suite, case, name, median, (low, high), size, error)
 
 
-def race(suite: str, case: str, contestants: Sequence[Contestant], rounds: int) -> list[Result]:
+def race(
+    suite: str,
+    case: str,
+    contestants: Sequence[Contestant],
+    rounds: int,
+    between_turns: Callable[[], None] = lambda: None,
+) -> list[Result]:
     seconds: list[list[float]] = [[] for _ in contestants]
     for _ in range(rounds):
         for entry, times in zip(contestants, seconds, strict=True):
             time.sleep(0.02)  # Lets the last contestant's threads stop spinning.
             if entry.copies > 1:
                 entry.run(entry.copies - 1)  # Wakes this one's.
-            start = time.perf_counter()
-            for copy in range(entry.copies):
-                entry.run(copy)
-            times.append((time.perf_counter() - start) / entry.copies)
+            with Stopwatch() as turn:
+                for copy in range(entry.copies):
+                    entry.run(copy)
+            times.append(turn.seconds / entry.copies)
+            between_turns()
     return [
         summarize(suite, case, entry.name, times, entry.bytes, entry.error)
         for entry, times in zip(contestants, seconds, strict=True)

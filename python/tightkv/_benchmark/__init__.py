@@ -1,1 +1,0 @@
-"""The measurements behind `tightkv bench`. Not a public interface."""

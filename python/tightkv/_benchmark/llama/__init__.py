@@ -1,1 +1,0 @@
-"""The suites that run inside llama.cpp: its own caches beside tightkv's."""

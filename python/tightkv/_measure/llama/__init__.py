@@ -1,0 +1,1 @@
+"""Runs llama.cpp, and measures its own caches beside tightkv's."""

@@ -1,0 +1,1 @@
+"""What formats and policies cost a Transformers model, in KL and in recall."""
