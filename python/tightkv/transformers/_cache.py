@@ -15,6 +15,7 @@ from tightkv.transformers._architectures import changing_rope_type, check_suppor
 from tightkv.transformers._batch import Batch
 from tightkv.transformers._hooks import install_hooks
 from tightkv.transformers._layer import TightLayer
+from tightkv.transformers._replaying import replaying_policy
 from tightkv.transformers._saving import load_batch, save_batch
 from tightkv.transformers._store import ModelStore, StoreArgument, full_options, open_store
 
@@ -149,10 +150,10 @@ def _per_layer(option: Any, layers: int) -> list[Any]:
 
 
 def _core_cache(model: PreTrainedModel, options: dict[str, Any]) -> tightkv.Cache:
-    if options.get("policy") == "kvzip":
+    if replaying := replaying_policy(options.get("policy")):
         raise ValueError(
-            "policy 'kvzip' asks the model to repeat its context, which takes a tokenizer; "
-            "use Context(model, tokenizer, text, policy='kvzip', keep=...)"
+            f"policy {replaying.name!r} asks the model to repeat its context, which takes a "
+            f"tokenizer; use Context(model, tokenizer, text, policy={replaying.name!r}, keep=...)"
         )
     try:
         return tightkv.Cache(**options)

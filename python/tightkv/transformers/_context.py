@@ -13,8 +13,8 @@ from tightkv.transformers._architectures import cache_options, check_supported, 
 from tightkv.transformers._cache import TightCache, check_keep
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._keyword import passing
-from tightkv.transformers._kvzip import kvzip_scores
 from tightkv.transformers._prefill import Progress
+from tightkv.transformers._replaying import eviction_salt, replaying_policy
 from tightkv.transformers._reuse import read
 from tightkv.transformers._store import StoreArgument, given_options
 
@@ -44,9 +44,9 @@ class Context:
         if keep is not None:
             check_keep(keep)
         options = given_options(options, store)
-        replays = options.get("policy") == "kvzip"
-        if replays:
-            _check_kvzip(keep, options)
+        replaying = replaying_policy(options.get("policy"))
+        if replaying:
+            replaying.check(keep, options.get("budget"))
             del options["policy"]
         elif options.get("policy") is None and (keep or options.get("budget")):
             options["policy"] = default_policy(model, options)
@@ -59,18 +59,18 @@ class Context:
                 f"the text takes {len(tokens):,} tokens, but the model reads at most "
                 f"{self._limit:,}, question and answer included; shorten it or use another model"
             )
-        readings = 2 if replays else 1
+        readings = 2 if replaying else 1
 
         def compress() -> None:
-            if replays:
-                scores = kvzip_scores(
+            if replaying:
+                scores = replaying.scores(
                     model, self._chat, self.cache, _reading(progress, 1, readings)
                 )
-                self.cache.sequences[0].evict(keep or 1, share="model", scores=scores)
+                self.cache.sequences[0].evict(keep or 1, share=replaying.share, scores=scores)
             else:
                 self.cache.evict(keep or 1)
 
-        salt = f"keep={float(keep or 1)} kvzip={replays}"
+        salt = eviction_salt(keep or 1, replaying)
         first_reading = _reading(progress, 0, readings)
         read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
 
@@ -161,14 +161,6 @@ def _check_text(name: str, text: str) -> None:
         raise TypeError(f"{name} is a {type(text).__name__}, expected a str")
     if not text.strip():
         raise ValueError(f"{name} is empty, expected some words")
-
-
-def _check_kvzip(keep: float | None, options: dict[str, Any]) -> None:
-    if keep is None or options.get("budget") is not None:
-        raise ValueError(
-            f"policy 'kvzip' got keep={keep} and budget={options.get('budget')}, but it scores "
-            "the whole text once; give it keep, and no budget"
-        )
 
 
 def _reading(progress: Progress | None, index: int, readings: int) -> Progress | None:

@@ -6,8 +6,11 @@ the replay; here they are the model's own, over everything that the query sees. 
 paper, heads are partly levelled before they compete.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -15,11 +18,13 @@ import torch
 from transformers import PreTrainedModel
 
 from tightkv.transformers._architectures import position_limit
-from tightkv.transformers._cache import TightCache
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._forward_pass import AttentionCall
 from tightkv.transformers._layer import batch_of
 from tightkv.transformers._prefill import Progress, prefill
+
+if TYPE_CHECKING:
+    from tightkv.transformers._cache import TightCache
 
 _BLOCK = 1024  # Tokens whose keys are held in float32 at once, and the longest chunk.
 _SHORTEST_CHUNK = 64

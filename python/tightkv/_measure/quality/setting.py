@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 import tightkv
 from tightkv.transformers._architectures import cache_options
 from tightkv.transformers._cache import check_keep
+from tightkv.transformers._replaying import replaying_policy
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Setting:
         return self.family if self.keep == 1 else f"{self.family} {100 * self.keep:g}%"
 
     def cache_keywords(self) -> dict[str, Any]:
-        # kvzip scores from outside the cache, which therefore tracks nothing.
-        policy = None if self.policy in (None, "kvzip") else _parse_policy(str(self.policy))
+        in_the_cache = self.policy is not None and not replaying_policy(self.policy)
+        policy = _parse_policy(str(self.policy)) if in_the_cache else None
         return {"format": self.format, "policy": policy, **self.options}
 
 

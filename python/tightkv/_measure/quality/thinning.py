@@ -6,8 +6,9 @@ from transformers import PreTrainedModel
 
 from tightkv.transformers import TightCache
 from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._kvzip import Scores, kvzip_scores
+from tightkv.transformers._kvzip import Scores
 from tightkv.transformers._layer import batch_of
+from tightkv.transformers._replaying import replaying_policy
 
 # [layer][head][token held]; empty for a layer with a window.
 Positions = list[list[npt.NDArray[np.int64]]]
@@ -21,8 +22,9 @@ class Thinner:
     ) -> None:
         self._cache = cache
         self._tokens = _count(held_positions(cache))
-        self._share = "model" if policy == "kvzip" else None
-        self._scores = kvzip_scores(model, chat, cache) if policy == "kvzip" else _scores(cache)
+        replaying = replaying_policy(policy)
+        self._share = replaying.share if replaying else None
+        self._scores = replaying.scores(model, chat, cache, None) if replaying else _scores(cache)
 
     def keep(self, fraction: float) -> None:
         """Keeps that fraction of the tokens that were held at the start."""
