@@ -4,13 +4,18 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import operator
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
+from cpp_surface import declarations
+from signatures import extends
+
 ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests/data/surface"
+_C_HEADERS = ("c_api.h", "c_ops.h")
 # Only the library makes these.
 _RETURNED = {"tightkv.Sequence", "tightkv.Stats", "tightkv.PrefixStats"}
 
@@ -61,8 +66,7 @@ def commands():
 
 def c():
     """Each function's prototype, each constant's value, and each field's type and offset."""
-    headers = ("c_api.h", "c_ops.h")
-    text = "".join((ROOT / "include/tightkv" / header).read_text() for header in headers)
+    text = "".join((ROOT / "include/tightkv" / header).read_text() for header in _C_HEADERS)
     text = " ".join(re.sub(r"//.*", "", text).split())
     lines = re.findall(r"TIGHTKV_API ([^;]*\));", text)
     lines += re.findall(r"typedef [^{;]*;", text)
@@ -85,8 +89,15 @@ def c():
     return [line.replace("( ", "(") for line in lines]
 
 
+def cpp():
+    headers = [*ROOT.glob("include/tightkv/*.h"), *ROOT.glob("integrations/*/include/tightkv/*.h")]
+    texts = (header.read_text() for header in sorted(headers) if header.name not in _C_HEADERS)
+    return [line for text in texts for line in declarations(text)]
+
+
 SURFACES = {
     "c": c,
+    "cpp": cpp,
     "commands": commands,
     "python": lambda: python("tightkv", "tightkv.ops"),
     "llama_cpp": lambda: python("tightkv.llama_cpp"),
@@ -95,15 +106,28 @@ SURFACES = {
 }
 
 
+def recorded(surface):
+    return (RECORDS / f"{surface}.txt").read_text().splitlines()
+
+
 def check(surface):
-    recorded = set((RECORDS / f"{surface}.txt").read_text().splitlines())
-    current = set(SURFACES[surface]())
-    assert not recorded - current, f"programs may depend on: {sorted(recorded - current)}"
-    assert not current - recorded, f"if meant to be public, record: {sorted(current - recorded)}"
+    """A Python function may gain optional parameters. Any other addition must be recorded."""
+    old, new = recorded(surface), SURFACES[surface]()
+    same = operator.eq if surface in ("c", "cpp") else extends
+    lost = [line for line in old if not any(same(other, line) for other in new)]
+    assert not lost, f"programs may depend on: {lost}"
+    added = [line for line in new if not any(same(line, other) for other in old)]
+    assert not added, f"if meant to be public, record with public_surface.py {surface}: {added}"
+
+
+def record(surface):
+    """Only ever appends, so a signature that has grown is there in each of its forms."""
+    lines = dict.fromkeys(recorded(surface) + SURFACES[surface]())
+    (RECORDS / f"{surface}.txt").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("surfaces", nargs="+", choices=SURFACES)
     for surface in parser.parse_args().surfaces:
-        (RECORDS / f"{surface}.txt").write_text("\n".join(SURFACES[surface]()) + "\n")
+        record(surface)
