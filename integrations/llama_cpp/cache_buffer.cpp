@@ -10,6 +10,7 @@
 #include <memory>
 #include <utility>
 
+#include "own_graph.h"
 #include "report.h"
 
 namespace tightkv::llama {
@@ -17,6 +18,8 @@ namespace {
 
 using ggml::Buffer;
 using ggml::Tensor;
+
+constexpr std::size_t kBytesWorthThreads = std::size_t{1} << 19;
 
 /// Never freed, as ggml may call the plugin while the program exits.
 struct Buffers {
@@ -89,7 +92,11 @@ void get_tensor(Buffer* /*buffer*/, const Tensor* tensor, void* out, std::size_t
                 std::size_t bytes) try {
   const Access access(tensor, offset, bytes);
   if (access.cache == nullptr) return void(std::memcpy(out, address(tensor, offset), bytes));
-  access.cache->read(access.part, access.first, access.stop, static_cast<std::byte*>(out));
+  const auto read = [&] {
+    access.cache->read(access.part, access.first, access.stop, static_cast<std::byte*>(out));
+  };
+  if (bytes < kBytesWorthThreads) return read();
+  run_with_team(buffers->host, member_of(tensor)->owner->team, read);
 } catch (const std::exception& failure) {
   report({"the state being saved gets NaN, and must not be restored: ", explain(failure)});
   std::memset(out, 0xff, bytes);

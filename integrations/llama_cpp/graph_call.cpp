@@ -95,15 +95,12 @@ class GraphCall {
     /// Every thread of ggml comes here.
     static void run(ggml::Tensor* result, int thread, int threads, void* argument) {
       Attention& self = *static_cast<Attention*>(argument);
-      if (thread != 0) return self.team.help(self.finished);
-      try {
+      self.team.join(thread, threads, self.finished, self.call.failure_, [&] {
         if (!self.call.failure_) self.node.attend(self.cache, self.mask, threads);
-      } catch (...) {
-        self.call.failure_ = std::current_exception();
-      }
+      });
       // ggml goes on to the end, and some of its operations abort on stray numbers.
-      if (self.call.failure_) std::memset(result->data, 0, self.call.host_.nbytes(result));
-      self.finished.store(true, std::memory_order_release);
+      if (thread == 0 && self.call.failure_)
+        std::memset(result->data, 0, self.call.host_.nbytes(result));
     }
 
     GraphCall& call;

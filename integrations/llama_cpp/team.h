@@ -2,23 +2,39 @@
 
 #include <atomic>
 #include <cstddef>
+#include <exception>
 #include <thread>
 
 #include "tightkv/options.h"
 
 namespace tightkv::llama {
 
-/// Runs tightkv's tasks on ggml's own threads. While a node is computed, one of them calls the
-/// library and the others `help`. At any other time the caller does every task itself.
+/// Runs tightkv's tasks on ggml's own threads while they compute a node. At any other time the
+/// caller does every task itself.
 class Team {
  public:
   [[nodiscard]] ParallelFor parallel_for() { return {&Team::run, this}; }
 
-  void help(const std::atomic<bool>& finished) {
-    wait_until([&] {
-      take_tasks();
-      return finished.load(std::memory_order_acquire);
-    });
+  /// How many threads computed the last node.
+  [[nodiscard]] int size() const { return size_; }
+
+  /// Every thread of a node calls this. The first does the `work`, and the others help it.
+  template <class Work>
+  void join(int thread, int threads, std::atomic<bool>& finished, std::exception_ptr& failure,
+            const Work& work) noexcept {
+    if (thread != 0) {
+      return wait_until([&] {
+        take_tasks();
+        return finished.load();
+      });
+    }
+    size_ = threads;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    finished = true;
   }
 
  private:
@@ -57,6 +73,7 @@ class Team {
     }
   }
 
+  int size_ = 1;
   ParallelFor::Task task_ = nullptr;
   void* argument_ = nullptr;
   std::atomic<std::size_t> untaken_{0};

@@ -1,13 +1,46 @@
 #include "lanes/read.h"
 
 #include <bit>
+#include <cstring>
 
 #include "common/errors.h"
 
 namespace tightkv::detail {
 namespace {
 
+constexpr std::size_t kPagesPerTask = 4;
 constexpr std::int64_t kValuesWorthReadingOnThreads = 1 << 16;
+
+/// Writes the slots [begin, end), whose positions are consecutive, to one head of `out`.
+void copy_slots(const LayerRef& ref, const PageView& page, Side side, int begin, int end,
+                const MutableTensor& out, int head) {
+  const int width = side_of(page, side).width;
+  const std::ptrdiff_t size = size_of(out.dtype);
+  Scratch scratch;
+  auto* rows = scratch.take<float>(std::size_t{kPageTokens} * width);
+  decode_turned(ref, page, side, rows);
+
+  const std::span<float> values(rows + std::ptrdiff_t{begin} * width,
+                                rows + std::ptrdiff_t{end} * width);
+  auto* converted = scratch.take<std::byte>(values.size() * size);
+  const auto convert = [&] {
+    return ref.runtime.kernels.store_row(values.data(), static_cast<int>(values.size()), converted,
+                                         out.dtype, 1);
+  };
+  if (convert() >= overflow_of(out.dtype)) {
+    const auto limit = std::bit_cast<float>(overflow_of(out.dtype) - 1);
+    for (float& value : values) value = std::clamp(value, -limit, limit);
+    convert();
+  }
+
+  const std::int64_t run = out.strides[2] == 1 ? out.shape[2] : 1;
+  for (std::int64_t token = 0; token < end - begin; ++token) {
+    for (std::int64_t channel = 0; channel < out.shape[2]; channel += run) {
+      std::memcpy(row_of(out, token, head) + channel * out.strides[2] * size,
+                  converted + (token * width + channel) * size, run * size);
+    }
+  }
+}
 
 }  // namespace
 
@@ -79,30 +112,31 @@ void check_held(const LayerRef& ref, std::int64_t start, std::int64_t tokens) {
 }
 
 void read_side(const LayerRef& ref, Side side, std::int64_t start, const MutableTensor& out) {
-  const Kernels& kernels = ref.runtime.kernels;
-  const LaneFormat& format = ref.config.format;
-  const SideFormat& shape = side == Side::kKeys ? format.keys : format.values;
-  const auto limit = std::bit_cast<float>(overflow_of(out.dtype) - 1);
-  const bool worth_threads =
-      out.shape[0] * out.shape[1] * out.shape[2] >= kValuesWorthReadingOnThreads;
-  ref.runtime.executor.run_if(worth_threads, ref.config.heads, [&](std::size_t head) {
-    Scratch scratch;
-    auto* rows = scratch.take<float>(std::size_t{kPageTokens} * shape.width);
-    const auto copy_out = [&](const PageView& page, int begin, int end) {
-      decode_turned(ref, page, side, rows);
-      for (int slot = begin; slot < end; ++slot) {
-        const std::span<float> row(rows + std::ptrdiff_t{slot} * shape.width, shape.dim);
-        std::byte* to = row_of(out, page.position(slot) - start, static_cast<std::int64_t>(head));
-        const auto store = [&] {
-          return kernels.store_row(row.data(), shape.dim, to, out.dtype, out.strides[2]);
-        };
-        if (store() < overflow_of(out.dtype)) continue;
-        for (float& value : row) value = std::clamp(value, -limit, limit);
-        store();
-      }
-    };
-    for_each_slot_range(format, ref.layer.lanes[head], {start, start + out.shape[0]}, copy_out);
-  });
+  const std::int64_t stop = start + out.shape[0];
+  if (start == stop) return;
+  // A task takes the positions of a few of the first head's pages in every head, so that it fills
+  // whole rows of `out` while they are in the cache.
+  const Lane& guide = ref.layer.lanes.front();
+  const std::size_t first_page = page_reaching(guide, start);
+  const std::size_t end_page = pages_before(guide, stop);
+  const auto start_of = [&](std::size_t task) -> std::int64_t {
+    const std::size_t page = first_page + task * kPagesPerTask;
+    if (task == 0) return start;
+    return page < end_page ? guide.pages[page].first : stop;
+  };
+  const auto read_pages = [&](std::size_t task) {
+    for (int head = 0; head < ref.config.heads; ++head) {
+      const auto copy = [&](const PageView& page, int begin, int end) {
+        copy_slots(ref, page, side, begin, end,
+                   slice_of(out, page.position(begin) - start, end - begin), head);
+      };
+      for_each_slot_range(ref.config.format, ref.layer.lanes[head],
+                          {start_of(task), start_of(task + 1)}, copy);
+    }
+  };
+  ref.runtime.executor.run_if(
+      out.shape[0] * out.shape[1] * out.shape[2] >= kValuesWorthReadingOnThreads,
+      ceil_div(end_page - first_page, kPagesPerTask), read_pages);
 }
 
 }  // namespace tightkv::detail

@@ -11,8 +11,8 @@ namespace tightkv::llama {
 CellCache::CellCache(CellTable cells, const PageSettings& settings)
     : cells_(std::move(cells)),
       pools_(cells_.layers(), settings),
-      read_(cells_),
-      written_(cells_) {}
+      read_(cells_, settings.parallel_for),
+      written_(cells_, settings.parallel_for) {}
 
 void CellCache::serve(int layer, const LayerShape& shape) {
   if (pools_.serves(layer)) {

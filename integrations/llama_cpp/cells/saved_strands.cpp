@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "common/arithmetic.h"
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -12,6 +14,7 @@ namespace {
 using Digest = RowDigests::Digest;
 using CellsByDigest = std::unordered_multimap<Digest, Cell>;
 
+constexpr Cell kCellsPerTask = 1024;
 constexpr std::size_t kMostSaved = 64;
 
 // Lets a tiny cache, whose open pages outweigh its tokens, keep a few strands too.
@@ -24,17 +27,27 @@ std::ptrdiff_t count_in(const CellsByDigest& cells, const std::vector<Digest>& d
 
 }  // namespace
 
-RowDigests::RowDigests(const CellTable& cells)
-    : cells_(cells), sums_(cells.size()), parts_(cells.size()) {}
+RowDigests::RowDigests(const CellTable& cells, const ParallelFor& parallel_for)
+    : cells_(cells),
+      executor_(std::nullopt, parallel_for),
+      sums_(cells.size()),
+      parts_(cells.size()) {}
 
-void RowDigests::add(Part part, Cell first, Cell stop, const std::byte* rows) noexcept {
+void RowDigests::add(Part part, Cell first, Cell stop, const std::byte* rows) {
   const int index = part.side * cells_.layers() + part.layer;
   const std::size_t row_bytes = cells_.row_bytes(part);
-  for (Cell cell = first; cell < stop; ++cell, rows += row_bytes) {
+  executor_.run(detail::ceil_div(stop - first, kCellsPerTask), [&](std::size_t task) {
+    const Cell begin = first + static_cast<Cell>(task) * kCellsPerTask;
+    for (Cell cell = begin; cell < std::min(stop, begin + kCellsPerTask); ++cell) {
+      if (parts_[cell] != index) continue;
+      // A seed would make XXH3 derive a secret for each row.
+      const std::array<Digest, 2> chain{index == 0 ? 0 : sums_[cell],
+                                        XXH3_64bits(rows + (cell - first) * row_bytes, row_bytes)};
+      sums_[cell] = XXH3_64bits(chain.data(), sizeof(chain));
+    }
+  });
+  for (Cell cell = first; cell < stop; ++cell) {
     if (parts_[cell] != index) continue;
-    // A seed would make XXH3 derive a secret for each row.
-    const std::array<Digest, 2> chain{index == 0 ? 0 : sums_[cell], XXH3_64bits(rows, row_bytes)};
-    sums_[cell] = XXH3_64bits(chain.data(), sizeof(chain));
     begun_ += index == 0 ? 1 : 0;
     finished_ += ++parts_[cell] == all_parts() ? 1 : 0;
   }

@@ -10,6 +10,7 @@
 
 #include "cells/layer_pools.h"
 #include "cells/strand.h"
+#include "common/executor.h"
 
 namespace tightkv::llama {
 
@@ -20,9 +21,9 @@ class RowDigests {
   using Digest = std::uint64_t;
   static constexpr Digest kNone = 0;
 
-  explicit RowDigests(const CellTable& cells);
+  RowDigests(const CellTable& cells, const ParallelFor& parallel_for);
 
-  void add(Part part, Cell first, Cell stop, const std::byte* rows) noexcept;
+  void add(Part part, Cell first, Cell stop, const std::byte* rows);
   void clear() noexcept;
 
   [[nodiscard]] Digest of(Cell cell) const {
@@ -35,6 +36,7 @@ class RowDigests {
   [[nodiscard]] int all_parts() const { return 2 * cells_.layers(); }
 
   const CellTable& cells_;
+  detail::Executor executor_;
   std::vector<Digest> sums_;
   std::vector<std::int32_t> parts_;  // How many are in each sum.
   Cell begun_ = 0;

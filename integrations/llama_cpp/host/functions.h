@@ -63,6 +63,7 @@ struct Functions {
                        Tensor**, int, decltype(CustomParams::run), int, void*));
   TIGHTKV_GGML(new_graph_custom, Graph*(Context*, std::size_t, bool));
   TIGHTKV_GGML(graph_add_node, void(Graph*, Tensor*));
+  TIGHTKV_GGML(build_forward_expand, void(Graph*, Tensor*));
   TIGHTKV_GGML(graph_n_nodes, int(Graph*));
   TIGHTKV_GGML(graph_nodes, Tensor**(Graph*));
 
@@ -73,6 +74,8 @@ struct Functions {
   TIGHTKV_GGML(backend_dev_name, const char*(Device*));
   TIGHTKV_GGML(backend_dev_backend_reg, Registry*(Device*));
   TIGHTKV_GGML(backend_dev_init, Backend*(Device*, const char*));
+  TIGHTKV_GGML(backend_reg_get_proc_address, void*(Registry*, const char*));
+  TIGHTKV_GGML(backend_graph_compute, Status(Backend*, Graph*));
   TIGHTKV_GGML(backend_free, void(Backend*));
   TIGHTKV_GGML(backend_cpu_buffer_type, BufferType*());
   TIGHTKV_GGML(backend_buft_alloc_buffer, Buffer*(BufferType*, std::size_t));
