@@ -25,10 +25,9 @@ std::int64_t position_of(std::span<const Gap> gaps, std::int64_t row) {
 
 /// The row at `position`, or the first after it.
 std::int64_t row_at(std::span<const Gap> gaps, std::int64_t position) {
-  for (auto gap = gaps.rbegin(); gap != gaps.rend(); ++gap) {
-    position = PositionRange{gap->first, gap->second}.closed(position);
-  }
-  return position;
+  std::int64_t row = position;
+  for (const auto& [start, stop] : gaps) row -= std::clamp(position, start, stop) - start;
+  return row;
 }
 
 /// Removes some rows after the sinks, and notes the gap, which takes in those that it touches.

@@ -72,17 +72,16 @@ Scratch::~Scratch() {
   if (chunk_ == 0 && used_ == 0 && stack_->total_bytes > kKeptBytes) *stack_ = {};
 }
 
-void* Scratch::take_bytes(std::size_t wanted) {
-  const std::size_t bytes = round_up(wanted, kAlignment) + kGuardBytes;
+void* Scratch::take_bytes(std::size_t bytes) {
+  const std::size_t room = round_up(bytes, kAlignment) + kGuardBytes;
   Stack& stack = *stack_;
-  while (stack.chunk < stack.chunks.size() &&
-         stack.used + bytes > stack.chunks[stack.chunk].bytes) {
+  while (stack.chunk < stack.chunks.size() && stack.used + room > stack.chunks[stack.chunk].bytes) {
     ++stack.chunk;
     stack.used = 0;
   }
   if (stack.chunk == stack.chunks.size()) {
     // The slack lets an array that grows with the context do so for a while in the same chunk.
-    Chunk chunk{nullptr, std::max(kChunkBytes, bytes + bytes / 2)};
+    Chunk chunk{nullptr, std::max(kChunkBytes, room + room / 2)};
     chunk.memory.reset(
         static_cast<std::byte*>(::operator new (chunk.bytes, std::align_val_t{kAlignment})));
     forbid(chunk.memory.get(), chunk.bytes);
@@ -90,8 +89,8 @@ void* Scratch::take_bytes(std::size_t wanted) {
     stack.total_bytes += stack.chunks.back().bytes;
   }
   std::byte* array = stack.chunks[stack.chunk].memory.get() + stack.used;
-  stack.used += bytes;
-  allow(array, wanted);
+  stack.used += room;
+  allow(array, bytes);
   return array;
 }
 
