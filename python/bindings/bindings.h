@@ -5,7 +5,6 @@
 
 namespace tightkv::python {
 
-void bind_options(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
 void bind_ops(nanobind::module_& module);
 void bind_storage(nanobind::module_& module);

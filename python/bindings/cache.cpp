@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "options.h"
 #include "vectors.h"
 
 namespace tightkv::python {
@@ -189,7 +190,10 @@ void bind_cache(nb::module_& module) {
       .def("close", &Sequence::close, Unlocked());
 
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<const CacheOptions&>())
+      .def("__init__",
+           [](Cache* self, const nb::dict& arguments) {
+             new (self) Cache(cache_options_of(arguments));
+           })
       .def("sequence", &Cache::sequence)
       .def("attend", attend_many, "layer"_a, "sequences"_a, "q"_a.none(), "k"_a.none(),
            "v"_a.none(), "lengths"_a, "keywords"_a, "return_lse"_a, "out"_a.none())

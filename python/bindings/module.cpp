@@ -3,6 +3,8 @@
 
 #include "bindings.h"
 #include "formats/format.h"
+#include "formats/page.h"
+#include "lanes/cut.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
 
@@ -20,7 +22,11 @@ NB_MODULE(_core, module) {
   nanobind::list formats;
   for (const auto& format : tightkv::detail::kFormats) formats.append(format.name);
   module.attr("FORMATS") = nanobind::tuple(formats);
-  tightkv::python::bind_options(module);
+  const tightkv::LayerOptions defaults;
+  module.attr("DEFAULT_FORMAT") = tightkv::detail::info_of(defaults.format).name;
+  module.attr("DEFAULT_RECENT") = defaults.recent;
+  module.attr("PAGE_TOKENS") = tightkv::detail::kPageTokens;
+  module.attr("ROLLBACK_REACH") = tightkv::detail::kRollbackReach;
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);
   tightkv::python::bind_storage(module);

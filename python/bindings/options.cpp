@@ -1,67 +1,101 @@
-#include "tightkv/options.h"
+#include "options.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include <concepts>
+
+#include "cache/option_table.h"
+#include "common/errors.h"
+#include "common/limits.h"
 
 namespace tightkv::python {
+namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
+using detail::message;
+using detail::refuse;
 
-void bind_options(nb::module_& module) {
-  nb::class_<Rope>(module, "Rope")
-      .def("__init__", [](Rope* self, std::vector<double> inv_freq, bool interleaved) {
-        new (self) Rope{std::move(inv_freq), interleaved};
-      });
+/// Calls the function of that name in `tightkv._convert`, which words the errors for all arguments.
+template <class... Rest>
+nb::object convert(const char* function, const char* name, nb::handle value, Rest... rest) {
+  return nb::module_::import_("tightkv._convert").attr(function)(name, value, rest...);
+}
 
-  nb::class_<Policy>(module, "Policy")
-      .def(
-          "__init__",
-          [](Policy* self, std::string name, std::map<std::string, double> parameters,
-             std::optional<std::string_view> share) {
-            new (self) Policy{std::move(name), std::move(parameters),
-                              share ? std::optional(parse_share(*share)) : std::nullopt};
-          },
-          "name"_a, "parameters"_a, "share"_a.none());
+bool is_a(const char* type, nb::handle value) {
+  return nb::isinstance(value, nb::module_::import_("tightkv._options").attr(type));
+}
 
-  nb::class_<LayerOptions>(module, "LayerOptions")
-      .def(
-          "__init__",
-          [](LayerOptions* self, int kv_heads, int head_dim, std::optional<int> value_dim,
-             std::string_view format, std::optional<std::string_view> value_format,
-             std::int64_t recent, std::optional<std::int64_t> sinks,
-             std::optional<std::int64_t> window, std::optional<Rope> rope) {
-            new (self) LayerOptions{kv_heads,
-                                    head_dim,
-                                    value_dim,
-                                    parse_format(format),
-                                    parse_format(value_format.value_or(format)),
-                                    recent,
-                                    sinks,
-                                    window,
-                                    std::move(rope)};
-          },
-          "kv_heads"_a, "head_dim"_a, "value_dim"_a.none(), "format"_a, "value_format"_a.none(),
-          "recent"_a, "sinks"_a.none(), "window"_a.none(), "rope"_a.none());
+std::string text_of(const char* name, nb::handle value) {
+  return nb::cast<std::string>(convert("text", name, value));
+}
 
-  nb::class_<CacheOptions>(module, "CacheOptions")
-      .def(
-          "__init__",
-          [](CacheOptions* self, std::vector<LayerOptions> layers, std::string_view dtype,
-             std::optional<Policy> policy, std::optional<std::int64_t> budget, bool shift_sinks,
-             std::optional<int> threads, std::optional<std::size_t> max_bytes,
-             std::string identity) {
-            new (self) CacheOptions{
-                std::move(layers), parse_dtype(dtype), std::move(policy),  budget, shift_sinks,
-                threads,           max_bytes,          std::move(identity)};
-          },
-          "layers"_a, "dtype"_a, "policy"_a.none(), "budget"_a.none(), "shift_sinks"_a,
-          "threads"_a.none(), "max_bytes"_a.none(), "identity"_a);
+template <std::signed_integral Integer>
+void read(const char* name, nb::handle value, Integer& to) {
+  to = nb::cast<Integer>(convert("whole", name, value, 8 * sizeof to));
+}
+
+void read(const char* name, nb::handle value, std::size_t& to) {
+  std::int64_t number = 0;
+  read(name, value, number);
+  if (number < 0) refuse(name, " is ", number, "; pass 0 or more, or None for no limit");
+  to = static_cast<std::size_t>(number);
+}
+
+void read(const char* /*name*/, nb::handle value, bool& to) { to = bool(nb::bool_(value)); }
+void read(const char* name, nb::handle value, std::string& to) { to = text_of(name, value); }
+void read(const char* name, nb::handle value, DType& to) { to = parse_dtype(text_of(name, value)); }
+void read(const char* name, nb::handle value, Share& to) { to = parse_share(text_of(name, value)); }
+void read(const char* name, nb::handle value, Format& to) {
+  to = parse_format(text_of(name, value));
+}
+
+void read(const char* name, nb::handle value, Rope& to) {
+  if (!is_a("Rope", value)) {
+    const auto type = nb::cast<std::string>(value.type().attr("__name__"));
+    throw nb::type_error(message(name, " is a ", type, "; pass tightkv.Rope(inv_freq)").c_str());
+  }
+  to = {nb::cast<std::vector<double>>(value.attr("inv_freq")),
+        nb::cast<bool>(value.attr("interleaved"))};
+}
+
+void read(const char* name, nb::handle value, Policy& to) {
+  if (nb::isinstance<nb::str>(value)) return read(name, value, to.name);
+  if (!is_a("Policy", value)) {
+    const nb::str shown = nb::repr(value);
+    throw nb::type_error(
+        message(name, " is ", shown.c_str(), "; pass a name or a tightkv.Policy").c_str());
+  }
+  read(name, value.attr("name"), to.name);
+  to.parameters = nb::cast<std::map<std::string, double>>(value.attr("parameters"));
+  const nb::object share = value.attr("share");
+  if (!share.is_none()) read("share", share, to.share.emplace());
+}
+
+template <class T>
+void read(const char* name, nb::handle value, std::optional<T>& to) {
+  if (!value.is_none()) read(name, value, to.emplace());
+}
+
+}  // namespace
+
+CacheOptions cache_options_of(const nb::dict& arguments) {
+  int layers = 0;
+  read("layers", arguments["layers"], layers);
+  detail::check_range("layers", layers, 1, detail::kMaxLayers);
+  CacheOptions options{.layers = std::vector<LayerOptions>(layers)};
+  detail::for_each_option(detail::kLayerOptions, [&](const auto& option) {
+    const nb::object values = convert("per_layer", option.name, arguments[option.name], layers);
+    for (int i = 0; i < layers; ++i) read(option.name, values[i], options.layers[i].*option.member);
+  });
+  const auto read_option = [&](const auto& option) {
+    read(option.name, arguments[option.name], options.*option.member);
+  };
+  detail::for_each_option(detail::kCacheOptions, read_option);
+  detail::for_each_option(detail::kUnsavedOptions, read_option);
+  return options;
 }
 
 }  // namespace tightkv::python

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tightkv import _convert, _core
-from tightkv._options import Policy, Rope, native_layers, native_policy
+from tightkv._options import Policy, Rope
 from tightkv._sequence import Array, Sequence
 
 
@@ -49,10 +49,10 @@ class Cache:
         head_dim: int | Listed[int],
         *,
         value_dim: int | Listed[int | None] | None = None,
-        format: str | Listed[str] = "int8",
+        format: str | Listed[str] = _core.DEFAULT_FORMAT,
         value_format: str | Listed[str | None] | None = None,
         dtype: str = "float16",
-        recent: int | Listed[int] = 128,
+        recent: int | Listed[int] = _core.DEFAULT_RECENT,
         sinks: int | Listed[int | None] | None = None,
         window: int | Listed[int | None] | None = None,
         policy: str | Policy | None = None,
@@ -63,31 +63,7 @@ class Cache:
         max_bytes: int | None = None,
         identity: str = "",
     ) -> None:
-        max_bytes = _convert.optional_whole("max_bytes", max_bytes, 64)
-        if max_bytes is not None and max_bytes < 0:
-            raise ValueError(f"max_bytes is {max_bytes}; pass 0 or more, or None for no limit")
-        options = _core.CacheOptions(
-            layers=native_layers(
-                layers,
-                kv_heads=kv_heads,
-                head_dim=head_dim,
-                value_dim=value_dim,
-                format=format,
-                value_format=value_format,
-                recent=recent,
-                sinks=sinks,
-                window=window,
-                rope=rope,
-            ),
-            dtype=_convert.text("dtype", dtype),
-            policy=native_policy(policy),
-            budget=_convert.optional_whole("budget", budget, 64),
-            shift_sinks=bool(shift_sinks),
-            threads=_convert.optional_whole("threads", threads),
-            max_bytes=max_bytes,
-            identity=_convert.text("identity", identity),
-        )
-        self._native = _core.Cache(options)
+        self._native = _core.Cache(locals())
 
     def sequence(self) -> Sequence:
         """A new, empty sequence."""

@@ -43,6 +43,20 @@ def path(name: str, value: Any) -> str:
     return result
 
 
+def per_layer(name: str, value: Any, layers: int) -> list[Any]:
+    """From one value, or a list with one for each layer."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        return [value] * layers
+    if len(value) != layers:
+        raise ValueError(
+            f"{name} has {len(value)} values, but layers is {layers}; "
+            "pass one value, or one for each layer"
+        )
+    return list(value)
+
+
 def _vector(name: str, values: Any) -> NDArray[Any]:
     if hasattr(values, "detach"):  # A torch tensor. NumPy has no bfloat16, and wants no gradient.
         values = values.detach().cpu()

@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 from tightkv._core_ops import *  # noqa: F403
 
 FORMATS: tuple[str, ...]
+DEFAULT_FORMAT: str
+DEFAULT_RECENT: int
+PAGE_TOKENS: int
+ROLLBACK_REACH: int
 
 # scale, softcap, sink_logits, causal, chunk and threads.
 _Keywords: TypeAlias = tuple[
@@ -18,39 +22,6 @@ class SnapshotError(ValueError): ...
 
 def isa() -> str: ...
 def supported_isas() -> list[str]: ...
-
-class Rope:
-    def __init__(self, inv_freq: list[float], interleaved: bool, /) -> None: ...
-
-class Policy:
-    def __init__(self, name: str, parameters: dict[str, float], share: str | None) -> None: ...
-
-class LayerOptions:
-    def __init__(
-        self,
-        kv_heads: int,
-        head_dim: int,
-        value_dim: int | None,
-        format: str,
-        value_format: str | None,
-        recent: int,
-        sinks: int | None,
-        window: int | None,
-        rope: Rope | None,
-    ) -> None: ...
-
-class CacheOptions:
-    def __init__(
-        self,
-        layers: list[LayerOptions],
-        dtype: str,
-        policy: Policy | None,
-        budget: int | None,
-        shift_sinks: bool,
-        threads: int | None,
-        max_bytes: int | None,
-        identity: str,
-    ) -> None: ...
 
 class Sequence:
     def attend(
@@ -83,7 +54,7 @@ class Sequence:
     def close(self) -> None: ...
 
 class Cache:
-    def __init__(self, options: CacheOptions, /) -> None: ...
+    def __init__(self, arguments: dict[str, Any], /) -> None: ...
     def sequence(self) -> Sequence: ...
     def attend(
         self,

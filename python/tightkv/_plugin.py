@@ -6,6 +6,7 @@ from typing import Any
 
 from tightkv import _convert
 from tightkv._cache import Cache
+from tightkv._core import DEFAULT_FORMAT
 
 _LIBRARY = Path(__file__).resolve().with_name("libggml-tightkv.so")
 
@@ -29,7 +30,7 @@ def library() -> Path:
 
 
 def variables_for(
-    format: str = "int8", value_format: str | None = None, recent: int | None = None
+    format: str = DEFAULT_FORMAT, value_format: str | None = None, recent: int | None = None
 ) -> dict[str, str]:
     """A value for every variable. Raises what `Cache` would for the same settings."""
     settings: dict[str, Any] = {"format": _convert.text("format", format)}

@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 
 from tightkv import _plugin
+from tightkv._core import DEFAULT_FORMAT
 
 __all__ = ["enable", "library_path"]
 
 
 def enable(
-    format: str = "int8", *, value_format: str | None = None, recent: int | None = None
+    format: str = DEFAULT_FORMAT, *, value_format: str | None = None, recent: int | None = None
 ) -> None:
     """Serves every llama context made from now on, as by `llama_cpp.Llama(..., flash_attn=True)`.
 

@@ -1,30 +1,60 @@
 #include "c_api/options.h"
 
 #include "c_api/arguments.h"
+#include "cache/option_table.h"
 
 namespace tightkv::detail {
 namespace {
 
-LayerOptions layer_options_of(const tkv_layer_options& given) {
-  LayerOptions layer{.kv_heads = given.kv_heads,
-                     .head_dim = given.head_dim,
-                     .value_dim = unless_default(given.value_dim),
-                     .format = format_of("format", given.format),
-                     .sinks = unless_default(given.sinks),
-                     .window = unless_default(given.window)};
-  if (given.recent != TKV_DEFAULT) layer.recent = given.recent;
-  if (given.value_format != TKV_DEFAULT) {
-    layer.value_format = format_of("value_format", given.value_format);
+// From a C field to the member of its C++ struct, whose type says what the field means.
+
+template <class T>
+void take(const char* /*name*/, T field, T& to) {
+  to = field;
+}
+
+template <class T>
+void take(const char* /*name*/, T field, std::optional<T>& to) {
+  to = unless_default(field);
+}
+
+void take(const char* /*name*/, std::int64_t field, std::int64_t& to) {
+  if (field != TKV_DEFAULT) to = field;
+}
+
+void take(const char* name, std::int64_t field, std::optional<std::size_t>& to) {
+  if (field < TKV_DEFAULT) {
+    refuse(name, " is ", field, "; pass 0 or more, or TKV_DEFAULT for no limit");
   }
-  if (given.rope_inv_freq != nullptr || given.rope_pairs != 0) {
-    const auto inv_freq = span_of("rope_inv_freq", given.rope_inv_freq, given.rope_pairs);
-    layer.rope = Rope{{inv_freq.begin(), inv_freq.end()}, given.rope_interleaved};
+  to = unless_default(field);
+}
+
+void take(const char* /*name*/, const char* field, std::string& to) {
+  if (field != nullptr) to = field;
+}
+
+void take(const char* /*name*/, tkv_dtype field, DType& to) { to = dtype_of("options", field); }
+void take(const char* name, tkv_format field, Format& to) { to = format_of(name, field); }
+void take(const char* name, tkv_format field, std::optional<Format>& to) {
+  if (field != TKV_DEFAULT) to = format_of(name, field);
+}
+
+template <class Table, class Given, class Options>
+void take_all(const Table& table, const Given& given, Options& options) {
+  for_each_option(table, [&](const auto& option) {
+    if constexpr (!std::is_same_v<decltype(option.c_field), SeveralFields>) {
+      take(option.name, given.*option.c_field, options.*option.member);
+    }
+  });
+}
+
+std::optional<Rope> rope_of(const tkv_layer_options& given) {
+  if (given.rope_inv_freq == nullptr && given.rope_pairs == 0) {
+    return given.no_rope != 0 ? std::optional(Rope::none()) : std::nullopt;
   }
-  if (given.no_rope != 0) {
-    if (layer.rope) refuse("a layer has both no_rope and rope_inv_freq; set one of them");
-    layer.rope = Rope::none();
-  }
-  return layer;
+  const auto inv_freq = span_of("rope_inv_freq", given.rope_inv_freq, given.rope_pairs);
+  if (given.no_rope != 0) refuse("a layer has both no_rope and rope_inv_freq; set one of them");
+  return Rope{{inv_freq.begin(), inv_freq.end()}, given.rope_interleaved};
 }
 
 std::optional<Policy> policy_of(const tkv_cache_options& given) {
@@ -46,21 +76,15 @@ std::optional<Policy> policy_of(const tkv_cache_options& given) {
 
 CacheOptions cache_options_of(const tkv_cache_options* options) {
   const tkv_cache_options given = sized("options", options);
-  if (given.max_bytes < TKV_DEFAULT) {
-    refuse("max_bytes is ", given.max_bytes, "; pass 0 or more, or TKV_DEFAULT for no limit");
-  }
   CacheOptions result{
-      .dtype = dtype_of("options", given.dtype),
       .policy = policy_of(given),
-      .budget = unless_default(given.budget),
-      .shift_sinks = given.shift_sinks,
-      .threads = unless_default(given.threads),
-      .max_bytes = unless_default(given.max_bytes),
-      .identity = given.identity == nullptr ? "" : given.identity,
       .allocator = {given.allocator.allocate, given.allocator.deallocate, given.allocator.context},
       .parallel_for = {given.parallel_for.run, given.parallel_for.context}};
+  take_all(kCacheOptions, given, result);
+  take_all(kUnsavedOptions, given, result);
   for_each_sized("layers", given.layers, given.layer_count, [&](const tkv_layer_options& layer) {
-    result.layers.push_back(layer_options_of(layer));
+    result.layers.push_back({.rope = rope_of(layer)});
+    take_all(kLayerOptions, layer, result.layers.back());
   });
   return result;
 }

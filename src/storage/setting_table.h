@@ -2,25 +2,19 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
 #include <string_view>
 
+#include "cache/option_table.h"
 #include "storage/json.h"
 #include "storage/reject.h"
 
 namespace tightkv::detail {
 
-enum class Written : std::uint8_t {
-  kUnlessDefault,  // So adding the setting changes no file and no key of a cache that leaves it be.
-  kAlways,         // Those of version 1, which every prefix key already depends on.
-};
-
 template <class Options>
 struct Setting {
   std::string_view name;
   void (*describe)(const Options& options, Json& value);
-  /// JSON for what a file without it means, whatever the default becomes. Empty if it is required.
-  std::string_view if_absent{};
+  std::string_view if_absent{};  ///< As in `Option`.
   Written written = Written::kUnlessDefault;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "eviction/select.h"
 #include "formats/dtype.h"
@@ -60,25 +61,23 @@ void of_layers(const CacheOptions& options, Json& value) {
 
 void layer_count(const CacheOptions& options, Json& value) { value = options.layers.size(); }
 
-// To add a setting, add {name, member, default} to its table. Never change a line that is released.
+template <std::size_t... kLayer, std::size_t... kCache>
+constexpr auto cache_settings(std::index_sequence<kLayer...> /*layer_options*/,
+                              std::index_sequence<kCache...> /*cache_options*/) {
+  const auto setting = [](const auto& option, auto describe) {
+    return Setting<CacheOptions>{option.name, describe, option.if_absent, option.written};
+  };
+  return std::array{
+      Setting<CacheOptions>{"layers", layer_count},
+      setting(get<kLayer>(kLayerOptions), &of_layers<get<kLayer>(kLayerOptions).member>)...,
+      setting(get<kCache>(kCacheOptions), &of<get<kCache>(kCacheOptions).member, CacheOptions>)...};
+}
 
-constexpr auto kCacheSettings = std::to_array<Setting<CacheOptions>>({
-    {"layers", layer_count},
-    {"kv_heads", of_layers<&LayerOptions::kv_heads>},
-    {"head_dim", of_layers<&LayerOptions::head_dim>},
-    {"value_dim", of_layers<&LayerOptions::value_dim>},
-    {"format", of_layers<&LayerOptions::format>},
-    {"value_format", of_layers<&LayerOptions::value_format>},
-    {"sinks", of_layers<&LayerOptions::sinks>},
-    {"dtype", of<&CacheOptions::dtype>},
-    {"recent", of_layers<&LayerOptions::recent>, "128", Written::kAlways},
-    {"window", of_layers<&LayerOptions::window>, "null", Written::kAlways},
-    {"rope", of_layers<&LayerOptions::rope>, "null", Written::kAlways},
-    {"policy", of<&CacheOptions::policy>, "null", Written::kAlways},
-    {"budget", of<&CacheOptions::budget>, "null", Written::kAlways},
-    {"shift_sinks", of<&CacheOptions::shift_sinks>, "false", Written::kAlways},
-    {"identity", of<&CacheOptions::identity>, R"("")", Written::kAlways},
-});
+constexpr auto kCacheSettings =
+    cache_settings(std::make_index_sequence<std::tuple_size_v<decltype(kLayerOptions)>>(),
+                   std::make_index_sequence<std::tuple_size_v<decltype(kCacheOptions)>>());
+
+// To add a setting, add {name, member, default} to its table. Never change a line that is released.
 
 constexpr auto kPolicySettings = std::to_array<Setting<Policy>>({
     {"name", of<&Policy::name>},

@@ -7,10 +7,13 @@ from executorch.examples.models.llama.attention import AttentionMHA
 from torch import Tensor, nn
 
 import tightkv
+from tightkv._core import DEFAULT_FORMAT, DEFAULT_RECENT
 from tightkv.executorch import _operator  # noqa: F401  (Defines torch.ops.tightkv.attend.)
 
 
-def replace_attention(model: nn.Module, *, format: str = "int8", recent: int = 128) -> nn.Module:
+def replace_attention(
+    model: nn.Module, *, format: str = DEFAULT_FORMAT, recent: int = DEFAULT_RECENT
+) -> nn.Module:
     """Replaces the cache and the attention of every layer, in place, and returns the model.
 
     The model then runs eagerly, and exports to a program that needs tightkv's kernel library. A
