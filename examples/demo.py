@@ -113,7 +113,7 @@ def compare(model: Path, tokens: int, format: str, threads: int, console: Consol
 
         # Flash attention reads faster, but at depth llama.cpp decodes faster without it.
         with Progress(console=console, refresh_per_second=2) as bar:
-            if unfused.process.call(Session.can_tile):
+            if unfused.process.call(Session.can_shift):
                 read([stock, tight], prompt, bar)
                 fill(unfused.process, len(prompt))
             else:

@@ -14,6 +14,7 @@ _LAYER_SUITES = (
     "prompt",
     "append",
     "eviction",
+    "removal",
     "scale",
     "budget",
 )

@@ -50,12 +50,13 @@ def test_speed_and_memory_of_every_cache(bench, tmp_path):
 
 def test_kl_ranks_the_caches(bench, tmp_path):
     (tmp_path / "text").write_text(prose(60))
-    status, rows, _ = bench("llama-cpp-kl", "--text", tmp_path / "text", "--tokens", 1152)
+    status, rows, _ = bench("llama-cpp-kl", "--text", tmp_path / "text", "--tokens", 1664)
     kl = {row["contestant"]: row["value"] for row in rows}
     assert status == 0
     assert kl["tightkv exact"] < 1e-4
     assert 0 < kl["tightkv int8"] < kl["tightkv int4"] < kl["stock q4_0"]
     assert kl["tightkv int4, restored 8 times"] == pytest.approx(kl["tightkv int4"], rel=0.1)
+    assert 0 < kl["tightkv int4, shifted 12 times"] < 2 * kl["tightkv int4"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 
 import tightkv.llama_cpp
 import tiny_gguf
+from examples_in_docs import blocks
 from tightkv import _plugin
 from tightkv._cli import main
 
@@ -222,3 +223,14 @@ def test_a_later_enable_replaces_every_setting(tmp_path):
     )
     assert "int4" in first
     assert second.endswith("in int8")
+
+
+@needs_llama
+def test_the_manuals_example_is_served(tmp_path, monkeypatch):
+    """In a process of its own, since the plugin stays in one for good."""
+    monkeypatch.chdir(tmp_path)
+    tiny_gguf.write("llama", tmp_path / "model.gguf")
+    (example,) = blocks("docs/llama-cpp.md", "py")
+    result = python("-c", example)
+    assert result.returncode == 0
+    assert "tightkv: serving 2 layers (0-1) of llama.cpp's cache in int4" in result.stderr

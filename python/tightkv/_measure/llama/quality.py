@@ -8,16 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightkv._measure.llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
-from tightkv._measure.llama.process import started
+from tightkv._measure.llama.process import Process, started
 from tightkv._measure.llama.rows import Measure, Row
 from tightkv._measure.llama.session import Session
 
 _BATCH = 64
 _RESTORES = 8
-_FEWEST_TOKENS = 2 * (_RESTORES + 1) * _BATCH
+_SHIFTS = 12
+_FEWEST_TOKENS = 2 * (max(_RESTORES, _SHIFTS) + 1) * _BATCH
 _RESTORED = replace(tight("int4"), name=f"tightkv int4, restored {_RESTORES} times")
 # Float16 without flash attention differs only in rounding, so it shows the floor.
 _KINDS = (F16, F16_UNFUSED, Q8_0, Q4_0, tight("exact"), tight("int8"), tight("int4"), _RESTORED)
+_SHIFTED_KINDS = [
+    replace(kind, name=f"{kind.name}, shifted {_SHIFTS} times") for kind in (F16, tight("int4"))
+]
 
 
 def divergences(
@@ -25,7 +29,7 @@ def divergences(
 ) -> list[Row]:
     """Over the second half of the text's first `length` tokens, as llama-perplexity scores."""
     with started(model, _KINDS, threads) as processes:
-        reference, *others = processes
+        reference = processes[0]
         tokens = reference.call(Session.encode, text)
         tokens = tokens[: min(length, reference.call(Session.trained_length))]
         if len(tokens) < _FEWEST_TOKENS:
@@ -33,29 +37,42 @@ def divergences(
                 f"only {len(tokens):,} tokens can be read, and {_FEWEST_TOKENS:,} are "
                 "needed; give a longer --text, more --tokens, or a model with a longer context"
             )
-        batches = [tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH)]
-        half = len(batches) // 2
-        for process in processes:
-            process.call(Session.open, len(tokens))
-            process.call(Session.read, batches[0])
-            process.check_cache()
-        for process in processes:
-            for index in range(1, half):
-                process.call(Session.read, batches[index])
-                # A batch follows each restore, so that the restored state is taken in each time.
-                if process.kind == _RESTORED and index >= half - _RESTORES:
-                    process.call(Session.save_and_restore)
+        rows = _compare(processes, tokens, note)
+        if not reference.call(Session.can_shift):
+            return rows
+    # A shift changes the predictions themselves, so these have a reference that is shifted too.
+    with started(model, _SHIFTED_KINDS, threads) as processes:
+        return rows + _compare(processes, tokens, note)
 
-        totals = dict.fromkeys(others, 0.0)
-        for batch in batches[half:]:
-            expected = _log_softmax(reference.call(Session.logits, batch))
-            probabilities = np.exp(expected)
-            for process in others:
-                found = _log_softmax(process.call(Session.logits, batch))
-                totals[process] += float((probabilities * (expected - found)).sum())
+
+def _compare(processes: list[Process], tokens: list[int], note: Callable[[str], None]) -> list[Row]:
+    """The first process is the reference."""
+    reference, *others = processes
+    batches = [tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH)]
+    half = len(batches) // 2
+    for process in processes:
+        process.call(Session.open, len(tokens))
+        process.call(Session.read, batches[0])
+        process.check_cache()
+    for process in processes:
+        for index in range(1, half):
+            process.call(Session.read, batches[index])
+            # A batch follows each of these, so that llama.cpp carries each out by itself.
+            if process.kind == _RESTORED and index >= half - _RESTORES:
+                process.call(Session.save_and_restore)
+            if process.kind in _SHIFTED_KINDS and index >= half - _SHIFTS:
+                process.call(Session.shift, keep=4, drop=16)
+
+    totals = dict.fromkeys(others, 0.0)
+    for batch in batches[half:]:
+        expected = _log_softmax(reference.call(Session.logits, batch))
+        probabilities = np.exp(expected)
         for process in others:
-            for line in process.check_cache():
-                note(line)
+            found = _log_softmax(process.call(Session.logits, batch))
+            totals[process] += float((probabilities * (expected - found)).sum())
+    for process in others:
+        for line in process.check_cache():
+            note(line)
     scored = len(tokens) - half * _BATCH
     return [
         Row(Measure.KL, len(tokens), p.kind.name, total / scored) for p, total in totals.items()

@@ -119,13 +119,19 @@ class Session:
         llama_cpp.llama_memory_seq_rm(self._memory, 0, -1, -1)
         self._transfer(llama_cpp.llama_state_seq_set_data, self._state)
 
-    def can_tile(self) -> bool:
+    def shift(self, keep: int, drop: int) -> None:
+        """As llama-server does to a full context: drops tokens after the first `keep`."""
+        llama_cpp.llama_memory_seq_rm(self._memory, 0, keep, keep + drop)
+        llama_cpp.llama_memory_seq_add(self._memory, 0, keep + drop, -1, -drop)
+        self._length -= drop
+
+    def can_shift(self) -> bool:
         return bool(llama_cpp.llama_memory_can_shift(self._memory))
 
     def write_tiled_state(self, depth: int, path: Path) -> None:
         """Copies of one short, real state at new positions: as slow to attend as a real prompt."""
         self.open(depth + _TILE, sequences=2)
-        if not self.can_tile():
+        if not self.can_shift():
             raise ValueError("this model's cache cannot be moved to a depth; use another model")
         self.read_noise(_TILE)
         self.reserve_state()

@@ -104,6 +104,38 @@ def eviction(rounds: int) -> Cases:
     yield race("eviction", "A", [tight(work, "int4"), tight(work, "int4", keep=0.25)], rounds)
 
 
+def removal(rounds: int) -> Cases:
+    """Closes a gap of 100 tokens in the middle of a context, and then decodes."""
+    work = Workload(SHAPES["A"])
+    shape = work.shape
+    rope = tightkv.Rope(10_000 ** -(torch.arange(0, shape.dim, 2) / shape.dim))
+    cache = make_cache(shape, "int4", rope=rope)
+
+    def filled() -> tightkv.Sequence:
+        seq = cache.sequence()
+        seq.append(0, work.k, work.v)
+        return seq
+
+    def cut(seq: tightkv.Sequence) -> tightkv.Sequence:
+        seq.remove(shape.tokens // 2 + 10, shape.tokens // 2 + 110, close_gap=True)
+        return seq
+
+    whole = filled()
+    size = cache.stats().bytes
+    copies = copies_to_pass_the_cpu_cache(size)
+    appending = Contestant("append them all", lambda _: filled(), size)
+    removing = Contestant("fork, and remove", lambda _: cut(whole.fork()), size)
+    yield race("removal", "edit", [appending, removing], rounds)
+
+    def decoder(name: str, seqs: list[tightkv.Sequence]) -> Contestant:
+        step = work.q, work.k[:1], work.v[:1]
+        return Contestant(name, lambda i: seqs[i].attend(0, *step), size, copies)
+
+    before = decoder("decode, as appended", [filled() for _ in range(copies)])
+    after = decoder("decode, after the removal", [cut(filled()) for _ in range(copies)])
+    yield race("removal", "step", [before, after], rounds)
+
+
 def scale(rounds: int) -> Cases:
     """Ten times the tokens in one sequence, and ten times the sequences, with 8/2 heads of 64."""
     chunk = Workload(Shape(tokens=10_000, heads=8, kv_heads=2, dim=64))
