@@ -191,6 +191,7 @@ void CellCache::share_stream(int from, int to) {
 
 void CellCache::shift(const KeyShift& shift) {
   begin_change();
+  batches_with_holes_ = 0;  // The next hole is this shift's, and no sign of a window.
   try {
     shift.apply(strands_, cells_, pools_);
   } catch (...) {

@@ -49,7 +49,7 @@ def test_speed_and_memory_of_every_cache(bench, tmp_path):
 
 
 def test_kl_ranks_the_caches(bench, tmp_path):
-    (tmp_path / "text").write_text(prose(60))
+    (tmp_path / "text").write_text(prose(80))
     status, rows, _ = bench("llama-cpp-kl", "--text", tmp_path / "text", "--tokens", 1664)
     kl = {row["contestant"]: row["value"] for row in rows}
     assert status == 0

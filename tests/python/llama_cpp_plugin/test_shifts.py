@@ -2,18 +2,33 @@
 
 import pytest
 
+from llama_cpp_plugin.twins import assert_only_serves
+
 LINEAR = {"rope_scaling_type": 1, "rope_freq_scale": 0.25}
 YARN = {"rope_scaling_type": 2, "rope_freq_scale": 0.25, "yarn_orig_ctx": 512}
 
 
-@pytest.mark.parametrize("options", [{}, YARN, LINEAR], ids=["plain", "yarn", "linear"])
-@pytest.mark.parametrize("name", ["llama", "llama3", "granite", "qwen3", "phi3"])
-def test_a_full_context_shifts_again_and_again(twins, name, options):
-    pair = twins(name, n_ctx=256, **options)
+def shift_again_and_again(pair):
     for _ in range(4):
         pair.feed(256 - pair.end())
         pair.shift(0, 5, 130)
         pair.probe()
+
+
+@pytest.mark.parametrize("options", [{}, LINEAR], ids=["plain", "linear"])
+@pytest.mark.parametrize("name", ["llama", "llama3", "granite", "qwen3", "phi3"])
+def test_a_full_context_shifts_again_and_again(twins, name, options):
+    shift_again_and_again(twins(name, n_ctx=256, **options))
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_a_shift_that_also_scales_keys_is_followed_and_announced(twins, name):
+    """Under YaRN, llama.cpp multiplies every cached key by YaRN's factor at each shift."""
+    pair = twins(name, n_ctx=256, may_leave=True, **YARN)
+    shift_again_and_again(pair)
+    serving, notice = pair.ours.lines
+    assert_only_serves([serving])
+    assert "pass through float16" in notice
 
 
 def test_a_shift_before_every_batch_is_no_sliding_window(twins):
