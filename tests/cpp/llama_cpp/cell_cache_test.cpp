@@ -10,7 +10,7 @@ namespace {
 
 using llama::Cell;
 
-constexpr llama::PageSettings kExactPages{Format::kExact, Format::kExact};
+const llama::PageSettings kExactPages{Format::kExact, Format::kExact};
 constexpr llama::PageSettings kInt8Pages{Format::kInt8, Format::kInt8, 0};
 constexpr llama::PageSettings kInt4Pages{Format::kInt4, Format::kInt4, 0};
 
