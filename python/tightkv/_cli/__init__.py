@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from tightkv._cli import ask, bench, evaluate, inspect, run, size
+from tightkv._cli._terminal import note
 
 COMMANDS = {
     "ask": ask,
@@ -23,6 +24,7 @@ COMMANDS = {
 # The extra that installs each optional package.
 _EXTRAS = dict.fromkeys(["matplotlib", "rich", "torch", "transformers"], "transformers")
 _EXTRAS |= dict.fromkeys(["llama_cpp", "psutil"], "llama-cpp")
+_EXTRAS |= dict.fromkeys(["docx2python", "pypdfium2"], "documents")
 
 _INTERRUPTED = 130
 
@@ -66,5 +68,5 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _fail(command: str, message: str) -> int:
-    print(f"tightkv {command}: {' '.join(message.splitlines())}", file=sys.stderr)
+    note(f"tightkv {command}: {message}")
     return 1

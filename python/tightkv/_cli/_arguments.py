@@ -3,17 +3,22 @@
 import argparse
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype: str = "float32",
+) -> None:
     parser.add_argument(
         "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        default=model,
         help="a name on the Hugging Face hub, or a folder (default: %(default)s)",
     )
     parser.add_argument(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        default="float32",
-        help="the type of the model's weights (default: %(default)s)",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        default=dtype,
+        help="the type of the model's weights; auto is bfloat16 if they were saved so and the CPU "
+        "computes in it, or else float32 (default: %(default)s)",
     )
 
 

@@ -25,15 +25,23 @@ def read_document(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    text = _decode(data, path).replace("\N{BYTE ORDER MARK}", "").removesuffix(_DOS_END_OF_FILE)
+    return plain_text(data, str(path))
+
+
+def plain_text(data: bytes, name: str) -> str:
+    text = _decode(data, name).replace("\N{BYTE ORDER MARK}", "").removesuffix(_DOS_END_OF_FILE)
     if _BINARY.search(text):
-        raise ValueError(f"{path} is a binary file, not text; export it as plain text")
+        raise ValueError(f"{name} is a binary file, not text; export it as plain text")
+    return clean_text(text, name)
+
+
+def clean_text(text: str, name: str) -> str:
     if not text.strip():
-        raise ValueError(f"{path} is empty; give a file with some text")
+        raise ValueError(f"{name} is empty; give a file with some text")
     return unicodedata.normalize("NFC", _LINE_END.sub("\n", text))
 
 
-def _decode(data: bytes, path: Path) -> str:
+def _decode(data: bytes, name: str) -> str:
     # The library's own score takes "Müller" for Chinese, and French for noise, so it has no say.
     # A wrong reading is longer than the right one, once both are written as UTF-8.
     readings = charset_normalizer.from_bytes(
@@ -45,6 +53,6 @@ def _decode(data: bytes, path: Path) -> str:
     best = min(readings, key=lambda reading: len(reading.output()), default=None)
     if best is None or (best.encoding == "cp1252" and _NOT_WESTERN.search(data)):
         raise ValueError(
-            f"{path} is binary, damaged, or not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
+            f"{name} is binary, damaged, or not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
         )
     return str(best)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 import transformers
 from transformers import (
     AutoConfig,
@@ -18,15 +19,28 @@ from transformers import (
 
 def load_model(name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """`name` is a folder, or else a name on the hub."""
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+    return load_weights(name, dtype), load_tokenizer(name)
+
+
+def load_weights(name: str, dtype: str) -> PreTrainedModel:
+    if dtype == "auto":
+        dtype = _fastest_dtype(load_config(name))
     with _source_of(name) as source:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False
+        )
+    return model
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _source_of(name) as source:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False
+        )
     # With no tokenizer files, Transformers makes an empty tokenizer instead of failing.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError(f"the model {name} has no tokenizer; save one in the same folder")
-    return model, tokenizer
+    return tokenizer
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -35,9 +49,17 @@ def load_config(name: str) -> PreTrainedConfig:
     return config
 
 
+def _fastest_dtype(config: PreTrainedConfig) -> str:
+    """Of those that round no weight. Without its own instructions, bfloat16 is the slower."""
+    native = torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native and config.dtype == torch.bfloat16 else "float32"
+
+
 @contextmanager
 def _source_of(name: str) -> Iterator[str]:
     """What to pass to `from_pretrained`, whose failures become one line."""
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     folder = Path(name).expanduser()
     is_path = folder.exists() or folder.is_absolute() or name.startswith(".")
     if is_path and not (folder / "config.json").is_file():

@@ -1,27 +1,56 @@
-"""Read a document once, compress it, and answer questions about it."""
+"""Read documents once, compress them, and answer questions about them."""
+
+from __future__ import annotations
 
 import argparse
 import io
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
 from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
-from tightkv._cli._document import read_document
+from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_questions
+from tightkv._cli._readers import read_files
+from tightkv._cli._terminal import note
+from tightkv._cli._typing import take_input_from_terminal, typed_questions
 from tightkv._core import FORMATS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from tightkv.transformers import Context, Conversation
+
+_MODEL = "ibm-granite/granite-4.0-350m"
+# Under its template's own system prompt, that model declines most questions about a short note.
+_SYSTEM_PROMPTS = {
+    _MODEL: "The user gives a document and then asks a question about it. "
+    "The answer is in the document. Give that answer."
+}
+_KEEP_WITH_POLICY = 0.25
+
+# `Context.ask` or `Conversation.ask`.
+_Ask = Callable[..., str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="plain text in UTF-8, UTF-16 or Windows-1252")
-    add("questions", nargs="*", metavar="QUESTION", help="without any, each line typed is one")
-    add_model_arguments(parser)
+    add("file", metavar="FILE", help="plain text, PDF, HTML or DOCX; - is standard input")
+    add(
+        "questions",
+        nargs="*",
+        metavar="QUESTION",
+        help="or another file; without any question, you type them, and they form a conversation",
+    )
+    add_model_arguments(parser, model=_MODEL, dtype="auto")
+    add("--system", metavar="TEXT", help="the system prompt (default: one that suits the model)")
     add("--format", choices=FORMATS, default="int4", help="(default: %(default)s)")
-    add("--keep", type=fraction, default=0.25, help="fraction of tokens (default: %(default)s)")
+    add("--keep", type=fraction, help="fraction of tokens (default: all, or 0.25 with --policy)")
     add("--policy", help="what chooses those tokens (default: echo, or keydiff without RoPE)")
     add("--recent", type=count, default=128, help="newest tokens kept exact (default: %(default)s)")
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
@@ -29,16 +58,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = read_document(arguments.file).strip()
+    files, questions = files_and_questions(arguments.file, arguments.questions)
+    text = read_files(files)
+    if STANDARD_INPUT in files and not questions:
+        take_input_from_terminal()
 
-    from transformers import TextStreamer
+    arguments.system = arguments.system or _SYSTEM_PROMPTS.get(arguments.model)
+    model, tokenizer = _model_for(text, arguments)
+    context = _read(model, tokenizer, text, arguments, len(files))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An answer may not fit the locale's encoding.
+    answer = partial(_print_answer, model, tokenizer, arguments.max_new_tokens)
+    if questions or not sys.stdin.isatty():
+        for question in questions or filter(None, map(str.strip, sys.stdin)):
+            answer(context.ask, question)
+    else:
+        _converse(context, answer, arguments.max_new_tokens)
 
-    from tightkv._cli._model import load_model
+
+def _model_for(
+    text: str, arguments: argparse.Namespace
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """A text that is too long is refused before the weights are fetched."""
+    from tightkv._cli._model import load_config, load_tokenizer, load_weights
+    from tightkv.transformers._chat import ChatFormat
+    from tightkv.transformers._lengths import length_limit
+
+    limit = length_limit(load_config(arguments.model))
+    tokenizer = load_tokenizer(arguments.model)
+    ChatFormat(tokenizer, arguments.system).opening(text, limit)
+    return load_weights(arguments.model, arguments.dtype), tokenizer
+
+
+def _read(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    arguments: argparse.Namespace,
+    files: int,
+) -> Context:
     from tightkv._cli._progress import progress_bar
     from tightkv._measure.quality.setting import float16_bytes
-    from tightkv.transformers import Context
+    from tightkv.transformers._context import Context, safe_keep
 
-    model, tokenizer = load_model(arguments.model, arguments.dtype)
+    keep = arguments.keep or (_KEEP_WITH_POLICY if arguments.policy else None)
     with progress_bar() as bar, warnings.catch_warnings(record=True) as troubles:
         warnings.simplefilter("always", StoreWarning)
         task = bar.add_task("Reading", total=None)
@@ -46,30 +109,26 @@ def run(arguments: argparse.Namespace) -> None:
             model,
             tokenizer,
             text,
+            system=arguments.system,
             format=arguments.format,
-            keep=arguments.keep,
+            keep=keep,
             policy=arguments.policy,
             recent=arguments.recent,
             store=None if arguments.no_store else _store_directory(),
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     for warning in dict.fromkeys(str(trouble.message) for trouble in troubles):
-        _note(f"Warning: {warning}")
+        note(f"Warning: {warning}")
     tokens = context.cache.get_seq_length()
-    _note(
-        f"Read {tokens:,} tokens into {context.stats().bytes / 1e6:.1f} MB; "
+    note(
+        f"Read {tokens:,} tokens{f' of {files} files' if files > 1 else ''} "
+        f"into {context.stats().bytes / 1e6:.1f} MB; "
         f"a float16 cache takes {float16_bytes(model, tokens) / 1e6:.1f} MB."
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # An answer may not fit the locale's encoding.
-    for question in arguments.questions or _typed_questions():
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        try:
-            context.ask(question, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
-        except ValueError as error:
-            if arguments.questions or not sys.stdin.isatty():
-                raise
-            _note(str(error))  # Someone typing should not have to wait for a second reading.
+    kept = safe_keep(keep, tokens, arguments.recent) or 1
+    if keep and kept > keep:
+        note(f"Kept {kept:.0%} of them, since {100 * keep:g}% of so few would lose answers.")
+    return context
 
 
 def _store_directory() -> Path:
@@ -77,20 +136,53 @@ def _store_directory() -> Path:
     return Unix("tightkv").user_cache_path
 
 
-def _typed_questions() -> Iterator[str]:
-    """The lines of standard input that are not blank."""
-    typing = sys.stdin.isatty()
-    if typing:
-        _note("Type a question, or Ctrl-D to leave.")
-    while True:
-        if typing:
-            _note("> ", end="")
-        line = sys.stdin.readline()
-        if not line:
-            return
-        if line.strip():
-            yield line.strip()
+def _print_answer(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    max_new_tokens: int,
+    ask: _Ask,
+    question: str,
+) -> None:
+    from tightkv._cli._answer_printer import AnswerPrinter
+
+    printer = AnswerPrinter(tokenizer)
+    try:
+        ask(question, max_new_tokens=max_new_tokens, streamer=printer)
+    except KeyboardInterrupt:
+        printer.end()  # type: ignore[no-untyped-call]
+        raise
+    ends = model.generation_config.eos_token_id
+    if ends is not None and printer.tokens[-1] not in (ends if isinstance(ends, list) else [ends]):
+        if len(printer.tokens) == max_new_tokens:
+            note(f"The answer was cut at {max_new_tokens} tokens; --max-new-tokens allows more.")
+        else:
+            note("The answer was cut at the model's last position; a shorter text allows more.")
 
 
-def _note(message: str, end: str = "\n") -> None:
-    print(message, end=end, file=sys.stderr, flush=True)
+def _converse(context: Context, answer: Callable[[_Ask, str], None], max_new_tokens: int) -> None:
+    """Nothing that goes wrong with one question makes someone wait for a second reading."""
+    from tightkv.transformers import Conversation
+
+    conversation = Conversation(context)
+    for question in typed_questions():
+        try:
+            _make_room(conversation, question, max_new_tokens)
+            answer(conversation.ask, question)
+        except KeyboardInterrupt:
+            note("Stopped.")
+        except ValueError as error:
+            note(str(error))
+
+
+def _make_room(conversation: Conversation, question: str, max_new_tokens: int) -> None:
+    """Forgets the oldest turns while the answer would not fit, if the question fits at all."""
+    turns = conversation.turns
+    for first in range(len(turns) + 1):
+        conversation.turns = turns[first:]
+        room = conversation.room(question)
+        if room is None or room >= max_new_tokens:
+            break
+    if room is not None and room < 1:
+        conversation.turns = turns
+    elif first:
+        note(f"The model is full, so it has forgotten {first} of {len(turns)} earlier questions.")

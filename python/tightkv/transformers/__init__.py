@@ -2,6 +2,7 @@
 
 from tightkv.transformers._cache import TightCache
 from tightkv.transformers._context import Context
+from tightkv.transformers._conversation import Conversation
 from tightkv.transformers._store import ModelStore
 
-__all__ = ["Context", "ModelStore", "TightCache"]
+__all__ = ["Context", "Conversation", "ModelStore", "TightCache"]

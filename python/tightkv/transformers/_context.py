@@ -1,22 +1,36 @@
 """Context: a document that is read once, compressed, and then asked any number of questions."""
 
+import inspect
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
 from tightkv._snapshot_settings import saved_keywords
-from tightkv.transformers._architectures import cache_options, check_supported, position_limit
+from tightkv.transformers._answering import MAX_NEW_TOKENS, WithoutDocument, generate_keywords
+from tightkv.transformers._architectures import cache_options, check_supported
 from tightkv.transformers._cache import TightCache, check_keep
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._chat import ChatFormat, Opening, Turn, check_text, common_length
+from tightkv.transformers._context_file import Notes, save_context, saved_notes
 from tightkv.transformers._keyword import passing
+from tightkv.transformers._layer import batch_of
+from tightkv.transformers._lengths import (
+    forget_longest_prompt,
+    length_limit,
+    reading_in_chunks,
+    rope_stage,
+)
 from tightkv.transformers._prefill import Progress
 from tightkv.transformers._replaying import eviction_salt, replaying_policy
 from tightkv.transformers._reuse import read
 from tightkv.transformers._store import StoreArgument, given_options
+
+_DEFAULT_RECENT = inspect.signature(tightkv.Cache).parameters["recent"].default
 
 
 class Context:
@@ -24,7 +38,8 @@ class Context:
 
     `options` are `TightCache`'s. Given `keep` or `budget`, the policy defaults to "echo", or to
     "keydiff" for a model without fixed RoPE. With `keep` it may also be "kvzip", which reads the
-    text twice. `progress` is called with the tokens done so far and their total.
+    text twice. A text too short to gain from `keep` stays whole. `system` is the system prompt.
+    `progress` is called with the tokens done so far and their total.
 
     With a `store`, only what it lacks is read. An evicted context is stored whole.
     """
@@ -35,12 +50,15 @@ class Context:
         tokenizer: PreTrainedTokenizerBase,
         text: str,
         *,
+        system: str | None = None,
         keep: float | None = None,
         progress: Progress | None = None,
         store: StoreArgument = None,
         **options: Any,
     ) -> None:
-        _check_text("text", text)
+        check_text("text", text)
+        if system is not None:
+            check_text("system", system)
         if keep is not None:
             check_keep(keep)
         options = given_options(options, store)
@@ -51,14 +69,13 @@ class Context:
         elif options.get("policy") is None and (keep or options.get("budget")):
             options["policy"] = default_policy(model, options)
 
-        self._set_up(model, tokenizer, TightCache(model, store=store, **options), options)
-
-        tokens = self._chat.document(text)
-        if self._limit is not None and len(tokens) + len(self._chat.question("")) >= self._limit:
-            raise ValueError(
-                f"the text takes {len(tokens):,} tokens, but the model reads at most "
-                f"{self._limit:,}, question and answer included; shorten it or use another model"
-            )
+        self._set_up(model, tokenizer, system, TightCache(model, store=store, **options), options)
+        opening = self._chat.opening(text, self._limit)
+        self._opening: Opening | None = opening
+        # Stores know a text by all of its tokens, but a recurrent layer cannot take one back.
+        tokens = opening.settled if _has_recurrent_layers(model) else opening.tokens
+        keep = safe_keep(keep, len(tokens), options.get("recent", _DEFAULT_RECENT))
+        replaying = replaying if keep else None
         readings = 2 if replaying else 1
 
         def compress() -> None:
@@ -71,8 +88,11 @@ class Context:
                 self.cache.evict(keep or 1)
 
         salt = eviction_salt(keep or 1, replaying)
+        if stage := rope_stage(model.config, len(tokens)):
+            salt += f" rope={stage}"  # Stores from 0.1.0 hold these with mixed frequencies.
         first_reading = _reading(progress, 0, readings)
-        read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
+        with reading_in_chunks(model, len(tokens)):
+            read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
 
     @classmethod
     def load(
@@ -89,45 +109,32 @@ class Context:
                 f"{path} holds {len(cache.sequences)} rows, but a context has one; "
                 "use TightCache.load()"
             )
+        notes = saved_notes(path)
         context = cls.__new__(cls)
-        context._set_up(model, tokenizer, cache, saved_keywords(path))
+        context._set_up(model, tokenizer, notes.system, cache, saved_keywords(path))
+        context._opening = None if notes.opening is None else context._chat.tokenized(notes.opening)
         return context
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        self.cache.save(path)
+        opening = None if self._opening is None else self._opening.text
+        save_context(self.cache, Notes(opening, self._chat.system), path)
 
     def ask(
-        self, question: str, max_new_tokens: int = 256, streamer: BaseStreamer | None = None
+        self,
+        question: str,
+        max_new_tokens: int | None = MAX_NEW_TOKENS,
+        streamer: BaseStreamer | None = None,
+        **options: Any,
     ) -> str:
-        """The model's greedy answer. The context stays as it was, so questions are independent.
+        """The model's answer. The context stays as it was, so questions are independent.
 
-        The answer also ends at the model's last position. As with `generate`, a streamer is
-        given the prompt first, which here is the question without the document.
+        `options` are `generate`'s, and without them the answer is greedy. It also ends at the
+        model's last position. As with `generate`, a streamer is given the prompt first, which
+        here is the question without the document.
         """
-        _check_text("question", question)
-        prompt = self._chat.question(question)
-        length = self.cache.get_seq_length() + len(prompt)
-        if self._limit is not None:
-            if length >= self._limit:
-                raise ValueError(
-                    f"the text and the question take {length:,} tokens, but the model reads at "
-                    f"most {self._limit:,}, answer included; shorten one of them"
-                )
-            max_new_tokens = min(max_new_tokens, self._limit - length)
-
-        cache = self.cache.fork()
-        try:
-            output = self._model.generate(  # type: ignore[operator]
-                torch.tensor([prompt]),
-                attention_mask=torch.ones(1, length, dtype=torch.long),
-                max_new_tokens=max_new_tokens,
-                streamer=streamer,
-                **passing(cache),
-                **_GREEDY,
-            )
-        finally:
-            cache.reset()
-        return str(self._tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
+        prompt = self._prompt(question)
+        keywords = self._keywords(prompt, max_new_tokens, streamer, options)
+        return self._answer(prompt, self._fork_for(prompt), keywords)
 
     def stats(self) -> tightkv.Stats:
         return self.cache.stats()
@@ -136,18 +143,71 @@ class Context:
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
+        system: str | None,
         cache: TightCache,
         options: dict[str, Any],
     ) -> None:
         self.cache = cache
         self._model = model
         self._tokenizer = tokenizer
-        self._chat = ChatFormat(tokenizer)
-        self._limit = None if options.get("shift_sinks") else position_limit(model)
+        self._chat = ChatFormat(tokenizer, system)
+        self._limit = None if options.get("shift_sinks") else length_limit(model.config)
 
+    def _prompt(self, question: str, turns: Sequence[Turn] = ()) -> list[int]:
+        check_text("question", question)
+        seen = tokens_seen(self.cache)
+        if self._opening is not None and seen in (self._opening.tokens, self._opening.settled):
+            return self._chat.prompt(self._opening, question, turns)
+        # The file that was loaded had no text, or the caller has changed `cache`.
+        return seen + self._chat.question(question, turns)
 
-# These override whatever the checkpoint's generation config asks for.
-_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True, "cache_implementation": None}
+    def _room(self, prompt: list[int]) -> int | None:
+        return None if self._limit is None else self._limit - len(prompt)
+
+    def _keywords(
+        self,
+        prompt: list[int],
+        max_new_tokens: int | None,
+        streamer: BaseStreamer | None,
+        options: Mapping[str, Any],
+        parts: str = "the text and the question",
+    ) -> dict[str, Any]:
+        room = self._room(prompt)
+        if room is not None and room < 1:
+            raise ValueError(
+                f"{parts} take {len(prompt):,} tokens, but the model reads at most "
+                f"{self._limit:,}, answer included; shorten one of them"
+            )
+        if streamer is not None:
+            streamer = WithoutDocument(streamer, self.cache.get_seq_length())
+        keywords = generate_keywords(max_new_tokens, options, len(prompt), room)
+        return {"tokenizer": self._tokenizer, "streamer": streamer} | keywords
+
+    def _share_keys(self, length: int, other_length: int) -> bool:
+        config = self._model.config
+        return rope_stage(config, length) == rope_stage(config, other_length)
+
+    def _fork_for(self, prompt: list[int]) -> TightCache:
+        """A cache with as much of the prompt as the document's gives."""
+        cache, seen = self.cache.fork(), tokens_seen(self.cache)
+        if not self._share_keys(len(seen), len(prompt)):
+            cache.reset()
+        elif retokenized := len(seen) - common_length(seen, prompt):
+            cache.crop(-retokenized)
+        return cache
+
+    def _answer(self, prompt: list[int], cache: TightCache, keywords: dict[str, Any]) -> str:
+        """Uses up `cache`. `generate` gets the whole prompt, since its penalties look at it."""
+        ids = torch.tensor([prompt])
+        try:
+            if not cache.get_seq_length():
+                forget_longest_prompt(self._model, len(prompt))
+            output = self._model.generate(  # type: ignore[operator]
+                ids, attention_mask=torch.ones_like(ids), **passing(cache), **keywords
+            )
+        finally:
+            cache.reset()
+        return str(self._tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
 
 
 def default_policy(model: PreTrainedModel, options: dict[str, Any]) -> str:
@@ -156,11 +216,26 @@ def default_policy(model: PreTrainedModel, options: dict[str, Any]) -> str:
     return "keydiff" if cache_options(model, options)["rope"] is None else "echo"
 
 
-def _check_text(name: str, text: str) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} is a {type(text).__name__}, expected a str")
-    if not text.strip():
-        raise ValueError(f"{name} is empty, expected some words")
+def safe_keep(keep: float | None, tokens: int, recent: int | Sequence[int]) -> float | None:
+    """The fraction to keep, so that the recent tokens take at most half of the places.
+
+    They always stay, so they would crowd out the rest. None where raising the fraction would keep
+    over a quarter: the text is then so short that eviction risks answers to save next to nothing.
+    """
+    fewest = 2 * int(np.max(recent))
+    if keep is None or keep * tokens >= fewest:
+        return keep
+    return fewest / tokens if tokens >= 4 * fewest else None
+
+
+def tokens_seen(cache: TightCache) -> list[int]:
+    """Evicted ones too. One whose id is unknown, having come as an embedding, counts as 0."""
+    tokens: list[int] = batch_of(cache).history.ravel().clip(min=0).tolist()
+    return tokens
+
+
+def _has_recurrent_layers(model: PreTrainedModel) -> bool:
+    return any(hasattr(layer, "conv_states") for layer in DynamicCache(config=model.config).layers)
 
 
 def _reading(progress: Progress | None, index: int, readings: int) -> Progress | None:

@@ -5,22 +5,41 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from tightkv._cli._model import load_weights
 from tightkv.transformers import Context
 from tiny_models import byte_tokenizer, prose, tiny_model
 
 SHORT = ["--max-new-tokens", 8]
 
 
-def test_each_question_is_answered_as_a_context_would(tightkv_command, document):
-    status, output, errors = tightkv_command("ask", document, "When?", "Which boat?", *SHORT)
+def answer(text, question):
+    context = Context(tiny_model(attention="sdpa"), byte_tokenizer(), text, format="int4")
+    return context.ask(question, 8) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ([], {}),
+        (["--keep", 0.5, "--system", "Be brief."], {"keep": 0.5, "system": "Be brief."}),
+        (["--policy", "kvzip"], {"keep": 0.25, "policy": "kvzip"}),
+    ],
+    ids=["nothing is evicted", "keep and system", "a policy asks for eviction"],
+)
+def test_each_question_is_answered_as_a_context_would(
+    tightkv_command, document, arguments, options
+):
+    questions = ["When?", "Which boat?"]
+    status, output, errors = tightkv_command("ask", document, *questions, *SHORT, *arguments)
     model = tiny_model(attention="sdpa")
-    context = Context(model, byte_tokenizer(), prose(60), format="int4", keep=0.25)
+    context = Context(model, byte_tokenizer(), prose(60), format="int4", **options)
     assert (status, output) == (0, f"{context.ask('When?', 8)}\n{context.ask('Which boat?', 8)}\n")
-    assert errors.startswith(f"Read {len(prose(60)) + 1:,} tokens")
+    assert errors.startswith(f"Read {context.cache.get_seq_length():,} tokens")
 
 
-def test_typed_questions_are_answered_like_given_ones(tightkv_command, document, monkeypatch):
+def test_piped_questions_are_answered_like_given_ones(tightkv_command, document, monkeypatch):
     given = tightkv_command("ask", document, "When?", "Which boat?", *SHORT)
     monkeypatch.setattr("sys.stdin", io.StringIO("When?\n\nWhich boat?\r\n"))
     assert tightkv_command("ask", document, *SHORT) == given
@@ -29,6 +48,65 @@ def test_typed_questions_are_answered_like_given_ones(tightkv_command, document,
 def test_questions_may_follow_the_options(tightkv_command, document):
     expected = tightkv_command("ask", document, "When?", *SHORT)
     assert tightkv_command("ask", document, *SHORT, "When?") == expected
+
+
+def test_a_short_text_is_kept_whole_and_the_user_is_told(tightkv_command, document):
+    document.write_text(prose(10))
+    _, output, errors = tightkv_command("ask", document, "When?", *SHORT, "--keep", 0.25)
+    assert output == answer(prose(10), "When?")
+    assert "Kept 100% of them" in errors
+
+
+def test_a_dash_is_standard_input(tightkv_command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(prose(50).encode("utf-16"))))
+    assert tightkv_command("ask", "-", "When?", *SHORT)[:2] == (0, answer(prose(50), "When?"))
+
+
+def test_several_files_are_one_text_wherever_they_stand(tightkv_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("Ann rows.")
+    (tmp_path / "my notes").write_text("Bob sails.")
+    status, output, errors = tightkv_command("ask", "a.txt", "Who?", *SHORT, "my notes")
+    text = "File: a.txt\n\nAnn rows.\n\nFile: my notes\n\nBob sails."
+    assert (status, output) == (0, answer(text, "Who?"))
+    assert "of 2 files" in errors
+
+
+def test_a_text_that_is_too_long_is_refused_without_the_weights(tightkv_command, tmp_path):
+    tiny_model().config.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "big.txt").write_text("word " * 2_000_000)
+    status, _, errors = tightkv_command("ask", tmp_path / "big.txt", "When?", "--model", tmp_path)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "about 10,000,000 tokens, but the model reads at most 2,048" in errors
+
+
+def test_an_answer_that_is_cut_says_so(tightkv_command, document, tmp_path):
+    tiny_model(eos_token_id=259).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    errors = tightkv_command("ask", document, "When?", *SHORT, "--model", tmp_path)[2]
+    assert errors.endswith("cut at 8 tokens; --max-new-tokens allows more.\n")
+
+
+@pytest.mark.parametrize(
+    ("saved", "native", "expected"),
+    [
+        (torch.bfloat16, True, torch.bfloat16),
+        (torch.bfloat16, False, torch.float32),
+        (torch.float32, True, torch.float32),
+    ],
+)
+def test_weights_take_the_fastest_type_that_rounds_none(
+    tmp_path, monkeypatch, saved, native, expected
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    tiny_model(dtype=saved).save_pretrained(tmp_path)
+    assert load_weights(str(tmp_path), "auto").dtype == expected
+
+
+def test_a_files_name_cannot_drive_the_terminal(tightkv_command):
+    errors = tightkv_command("ask", "a\x1b[2J\x9b.txt", "When?")[2]
+    assert r"cannot read a\x1b[2J\x9b.txt" in errors
 
 
 def test_a_windows_file_gives_the_same_answer(tightkv_command, document):

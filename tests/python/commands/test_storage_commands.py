@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import tightkv
 from reference import FORMATS, inv_freq, make_cache, qkv
@@ -13,11 +14,18 @@ from tiny_models import random_ids, tiny_model
 ASK = ["When?", "--max-new-tokens", 8]
 
 
-def test_a_second_ask_reads_nothing(tightkv_command, document, cache_home, monkeypatch):
-    first = tightkv_command("ask", document, *ASK)
-    assert len(list((cache_home / "tightkv").iterdir())) == 1
-    monkeypatch.setattr("tightkv.transformers._reuse.prefill", lambda *_: pytest.fail("read again"))
-    assert tightkv_command("ask", document, *ASK) == first
+@pytest.mark.parametrize("keep", [[], ["--keep", 0.25]], ids=["whole", "evicted"])
+def test_a_second_ask_does_not_read_the_document_again(tightkv_command, document, keep):
+    first = tightkv_command("ask", document, *ASK, *keep)
+    lengths = []
+
+    def count(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.append(args[0].shape[1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        assert tightkv_command("ask", document, *ASK, *keep)[:2] == first[:2]
+    assert sum(lengths) < 100  # The question, the answer, and less than a page.
 
 
 def test_ask_works_without_a_store_or_with_a_broken_one(tightkv_command, document, cache_home):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TextIteratorStreamer
 
-from tightkv.transformers import Context, TightCache
+from tightkv.transformers import Context, Conversation, TightCache
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._kvzip import _INSTRUCTION, kvzip_scores
 from tiny_models import byte_tokenizer, prose, tiny_model
@@ -61,6 +61,30 @@ def test_the_default_policy_is_echo_where_rope_is_known(tokenizer, model_type, p
     assert held(default) == held(Context(model, tokenizer, TEXT, keep=0.5, policy=policy))
 
 
+@pytest.mark.parametrize("policy", [None, "kvzip"])
+@pytest.mark.parametrize(
+    ("tokens", "keep", "kept"),
+    [(200, 0.25, 200), (600, 0.25, 600), (600, 0.5, 300), (1024, 0.25, 256), (1600, 0.05, 256)],
+)
+def test_recent_tokens_never_crowd_out_the_rest(model, tokenizer, policy, tokens, keep, kept):
+    context = Context(model, tokenizer, "x" * (tokens - 1), keep=keep, policy=policy)
+    assert np.mean([len(positions) for positions in held(context)]) == kept
+
+
+def test_questions_and_answers_are_not_stored(model, tokenizer, tmp_path):
+    context = Context(model, tokenizer, TEXT, store=tmp_path)
+    stored = set(tmp_path.glob("*.tkv"))
+    context.ask("When? " * 30, 80)
+    Conversation(context).ask("Where? " * 30, 80)
+    assert set(tmp_path.glob("*.tkv")) == stored
+
+
+def test_the_streamer_gets_the_prompt_without_the_document(model, tokenizer):
+    streamer = TextIteratorStreamer(tokenizer, skip_special_tokens=True)
+    answer = Context(model, tokenizer, TEXT).ask("When?", 10, streamer)
+    assert "".join(streamer) == "\n\nWhen?" + answer
+
+
 def test_the_streamer_gets_the_answer(model, tokenizer):
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     answer = Context(model, tokenizer, TEXT).ask("When?", 10, streamer)
@@ -113,12 +137,15 @@ def test_kvzip_scores_every_token_without_passing_the_trained_length(tokenizer):
     [
         (" \n", {}, "text is empty"),
         ("x" * 3000, {}, "takes 3,001 tokens, but the model reads at most 2,048"),
+        ("x" * 10**7, {}, "takes about 10,000,000 tokens"),
+        ("caf\udce9", {}, "at 3, which is no character"),
+        (TEXT, {"system": ""}, "system is empty"),
         (TEXT, {"keep": 0}, "keep is 0"),
         (TEXT, {"keep": 0.5, "policy": "best"}, "best"),
         (TEXT, {"policy": "kvzip"}, "give it keep"),
         (TEXT, {"policy": "kvzip", "keep": 0.5, "budget": 200}, "no budget"),
     ],
-    ids=["empty", "too long", "keep", "policy", "kvzip alone", "kvzip with a budget"],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_input_is_refused_before_any_reading(model, tokenizer, text, options, message):
     with pytest.raises(ValueError, match=message):
