@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "storage/late_identity.h"
 #include "tightkv/digest.h"
 #include "tightkv/prefix_store.h"
 #include "vectors.h"
@@ -134,12 +135,20 @@ std::pair<Sequence, nb::bytes> with_extra(const Load& load) {
 }
 
 void bind_snapshots(nb::module_& module) {
-  module.def("save", [](const Sequence& sequence, const Path& path, const nb::bytes& extra) {
-    without_lock([&, bytes = bytes_of(extra)] { sequence.save(path, bytes); });
-  });
-  module.def("to_bytes", [](const Sequence& sequence) {
-    return to_python(without_lock([&] { return sequence.to_bytes(); }));
-  });
+  using Identity = std::optional<std::string>;
+  module.def(
+      "save",
+      [](const Sequence& sequence, const Path& path, const nb::bytes& extra, const Identity& name) {
+        without_lock(
+            [&, bytes = bytes_of(extra)] { detail::save_as(name, sequence, path, bytes); });
+      },
+      "sequence"_a, "path"_a, "extra"_a, "identity"_a = nb::none());
+  module.def(
+      "to_bytes",
+      [](const Sequence& sequence, const Identity& name) {
+        return to_python(without_lock([&] { return detail::to_bytes_as(name, sequence, {}); }));
+      },
+      "sequence"_a, "identity"_a = nb::none());
   module.def("load", [](const Cache& cache, const Path& path) {
     return with_extra([&](Bytes* extra) { return cache.load(path, extra); });
   });

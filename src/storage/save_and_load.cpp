@@ -1,13 +1,17 @@
 // The public calls that write and read snapshots.
+#include "storage/late_identity.h"
 #include "storage/snapshot.h"
 #include "tightkv/cache.h"
 
 namespace tightkv {
 namespace {
 
-void write_to(detail::Sink& sink, const Sequence& sequence, std::span<const std::byte> extra) {
+void write_to(detail::Sink& sink, const std::optional<std::string>& identity,
+              const Sequence& sequence, std::span<const std::byte> extra) {
   const detail::LockedSequence self(sequence);
-  write_snapshot(sink, *self->cache, detail::Settings(self->cache->options),
+  CacheOptions options = self->cache->options;
+  if (identity) options.identity = *identity;
+  write_snapshot(sink, *self->cache, detail::Settings(options),
                  {self->layers, self->protected_positions}, extra);
 }
 
@@ -34,16 +38,27 @@ auto with_file(const std::filesystem::path& path, const Read& read) {
 
 }  // namespace
 
-void Sequence::save(const std::filesystem::path& path, std::span<const std::byte> extra) const {
-  detail::FileSink sink(detail::system::file_to_replace(path));
-  write_to(sink, *this, extra);
+void detail::save_as(const std::optional<std::string>& identity, const Sequence& sequence,
+                     const std::filesystem::path& path, std::span<const std::byte> extra) {
+  FileSink sink(system::file_to_replace(path));
+  write_to(sink, identity, sequence, extra);
   sink.file.commit(/*durable=*/true);
 }
 
-std::vector<std::byte> Sequence::to_bytes(std::span<const std::byte> extra) const {
-  detail::MemorySink sink;
-  write_to(sink, *this, extra);
+std::vector<std::byte> detail::to_bytes_as(const std::optional<std::string>& identity,
+                                           const Sequence& sequence,
+                                           std::span<const std::byte> extra) {
+  MemorySink sink;
+  write_to(sink, identity, sequence, extra);
   return std::move(sink.written);
+}
+
+void Sequence::save(const std::filesystem::path& path, std::span<const std::byte> extra) const {
+  detail::save_as(std::nullopt, *this, path, extra);
+}
+
+std::vector<std::byte> Sequence::to_bytes(std::span<const std::byte> extra) const {
+  return detail::to_bytes_as(std::nullopt, *this, extra);
 }
 
 Sequence Cache::load(const std::filesystem::path& path, std::vector<std::byte>* extra) const {

@@ -80,6 +80,14 @@ def random_ids(tokens, rows=1, seed=0):
     return torch.randint(1, 256, (rows, tokens), generator=generator)
 
 
+def count_tokens(model):
+    """A list that grows by the number of tokens in each forward pass."""
+    counts = []
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
 def byte_tokenizer(chat=True):
     """A token for each byte, after <pad>, and <turn> to mark a chat's turns."""
     alphabet = ["<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "<turn>"]

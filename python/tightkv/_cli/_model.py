@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -23,12 +25,13 @@ def load_model(name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokeni
 
 
 def load_weights(name: str, dtype: str) -> PreTrainedModel:
+    config = load_config(name)
     if dtype == "auto":
-        dtype = _fastest_dtype(load_config(name))
+        dtype = _fastest_dtype(config)
+    sees_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
     with _source_of(name) as source:
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False
-        )
+        model: PreTrainedModel = auto.from_pretrained(source, dtype=dtype, trust_remote_code=False)
     return model
 
 

@@ -1,184 +1,182 @@
-"""The state behind a TightCache: a sequence per row, changed by whole forward passes only."""
+"""The state behind a TightCache, which changes by whole forward passes only."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import Cache, PreTrainedModel
 
 import tightkv
-from tightkv.transformers._forward_pass import AttentionCall, ForwardPass, Observer
-from tightkv.transformers._tokens import NO_TOKENS, PADDING, Tokens, expand_rows
+from tightkv.transformers._forward_pass import ForwardPass, Observer
+from tightkv.transformers._identity import glance, model_identity
+from tightkv.transformers._layers import make_layers
+from tightkv.transformers._layout import Layout, per_layer
+from tightkv.transformers._rows import Rows
+from tightkv.transformers._store import ModelStore
+from tightkv.transformers._tokens import Tokens
 
-# How far the core can always roll back a layer with a window.
-_SURE_ROLLBACK = 64
-
-
-@dataclass
-class _Draft:
-    """What is needed to take a pass back and run it again with fewer tokens."""
-
-    sequences_before: list[tightkv.Sequence]
-    history_before: Tokens
-    calls: list[AttentionCall] = field(default_factory=list)
+# The ends of this turn's prompt and the last one's, to regenerate an answer or edit a question.
+_CHECKPOINTS = 2
 
 
 class Batch:
-    """The rows of a batch. Sequences are freed by dropping the last reference to them."""
+    """Whoever changes it holds `lock`, so threads take turns."""
 
     def __init__(
-        self,
-        cache: tightkv.Cache,
-        decoder: object,
-        *,
-        kv_heads: list[int],
-        windows: list[int | None],
-        scores_or_evicts: bool,
-        store: tightkv.PrefixStore | None,
+        self, layout: Layout, options: dict[str, Any], store: ModelStore | None, salt: str
     ) -> None:
-        self.cache = cache
-        self.decoder = decoder
-        self.kv_heads = kv_heads
-        self.windows = windows
-        self.sequences: list[tightkv.Sequence] = []
-        self.history = NO_TOKENS
-        self.store = store
-        # The last history that is known to come from its token ids alone, and so may be stored.
-        self.stored_history: Tokens | None = None
-        # Whether a pass may end in draft tokens that `crop` will take back.
-        self.drafting = False
+        self.layout, self.options, self.store, self.salt = layout, options, store, salt
+        self.core = tightkv.Cache(**options) if store is None else store._cache
+        self.kv_heads: list[int] = per_layer(options, "kv_heads")
+        self.windows: list[int | None] = per_layer(options, "window")
+        self.scores_or_evicts = any(options.get(name) is not None for name in ("policy", "budget"))
+        self.model: Any = None  # Unknown after unpickling, until the first call.
+        self.is_named = False  # Whether the identity is the caller's, and not a hash.
         self.observer: Observer | None = None
-        self.scores_or_evicts = scores_or_evicts
-        self._pass: ForwardPass | None = None
-        self._staged: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._draft: _Draft | None = None
+        self._start(Rows(), [])
+
+    def _start(self, rows: Rows, checkpoints: list[Rows]) -> None:
+        self.lock = threading.RLock()
+        self._rows = rows
+        self.layers = make_layers(self, self.layout.kinds, {})
+        # Earlier rows to go back to, for layers that cannot be cut.
+        self.checkpoints = checkpoints
+        # While `drafting`, a pass may end in tokens that `crop` takes back to `before_draft`.
+        self.drafting = False
+        self.before_draft: Rows | None = None
+        self.current: ForwardPass | None = None
+        # While `reading`, the prompt with its marks, and a glance at the model.
+        self.prompt: Tokens | None = None
+        self.weights: object = None
+        self.missing_ids: torch.Tensor | None = None  # What `generate` was not given of it.
+        self.counts_positions = False  # Its text goes on wherever the rows' positions end.
+        self.undo: Rows | None = None
+
+    @property
+    def rows(self) -> Rows:
+        return self._rows
+
+    @rows.setter
+    def rows(self, rows: Rows) -> None:
+        self._rows, self.before_draft = rows, None
 
     @property
     def seen(self) -> int:
-        """Columns fed so far, with padding and evicted tokens."""
-        return int(self.history.shape[1])
+        return self._rows.seen
 
-    def begin_pass(self, tokens: Tokens) -> None:
-        self.settle()
-        rows, columns = tokens.shape
-        if self.drafting and self.scores_or_evicts:
-            self._draft = _Draft(self.sequences, self.history)
-        # A pass that truncation could not undo runs on forks, which replace the rows at its end.
-        beyond_rollback = columns > _SURE_ROLLBACK and any(self.windows)
-        if not self.sequences:
-            sequences = [self.cache.sequence() for _ in range(rows)]
-        elif rows != len(self.sequences) or self._draft or beyond_rollback:
-            copies = rows // len(self.sequences)
-            sequences = [sequence.fork() for sequence in self.sequences for _ in range(copies)]
-        else:
-            sequences = self.sequences
-        self._pass = ForwardPass(self.cache, sequences, tokens)
-
-    def stage(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """Notes what a layer passed to `update`. It is stored when its queries arrive."""
-        if self._pass is None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def stage(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        if self.current is None:
             raise RuntimeError(
                 "TightCache.update() was called outside a forward pass of the model that the "
                 "cache was made for; make one with TightCache(model) and pass it to that model"
             )
-        if self._staged is not None:
-            raise RuntimeError(
-                "the model computes attention itself from what the cache returns, but a "
-                "TightCache returns only the new tokens; use a stock cache"
+        self.current.stage(index, keys, values)
+
+    def mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Its width and its first token. A mask that nobody reads need only cover the last."""
+        width = query_length if self.current and self.current.reads_masks else 1
+        return width, self.seen + query_length - width
+
+    def claim(self, model: PreTrainedModel) -> None:
+        """Checks that `model` is the cache's, or a part of it."""
+        if self.model is None:
+            identity = self.options["identity"]
+            if not self.is_named and model_identity(model) != identity:
+                raise ValueError(
+                    f"this TightCache was pickled from another model, {identity!r}; "
+                    "make one with TightCache(model)"
+                )
+            self.model = model
+            self.rows = self.rows.computed_by(glance(model))
+        if model is not self.model and model.base_model is not self.model.base_model:
+            raise ValueError(
+                "this TightCache was made for another model; make one with TightCache(model)"
             )
-        self._staged = keys, values
 
-    def attend_staged(self, call: AttentionCall) -> torch.Tensor:
-        staged, self._staged = self._staged, None
-        if staged is None or call.keys is not staged[0] or call.values is not staged[1]:
-            raise RuntimeError(
-                f"layer {call.layer} computes on the keys or values that the cache returns, but "
-                "a TightCache returns only the new tokens; use a stock cache"
+    def identity(self) -> str:
+        """Of the model that computed the rows. Unless it was given, this reads all its weights."""
+        if self.is_named or self.model is None:
+            return str(self.options["identity"])
+        if self.seen and self.rows.weights != glance(self.model):
+            raise ValueError(
+                "the model's weights or adapters have changed since it filled this cache, so no "
+                "identity describes it; save before such a change, or pass identity= to TightCache"
             )
-        return self._attend(call)
+        return model_identity(self.model)
 
-    def abandon_pass(self) -> bool:
-        """Undoes a pass that stopped before its last layer, and says whether there was one."""
-        unfinished, self._pass, self._staged = self._pass, None, None
-        if unfinished is None:
-            return False
-        self._draft = None
-        if unfinished.sequences is self.sequences:
-            for sequence, row in zip(self.sequences, self.history, strict=True):
-                sequence.truncate(_length(row))
-        return True
+    @contextmanager
+    def reading(self, prompt: Tokens) -> Iterator[None]:
+        """For passes over `prompt` and on. If the first of them fails, the rows are as before."""
+        with self.lock:
+            outer = self.prompt
+            if outer is None:
+                self.weights, self.undo = glance(self.model), self.rows
+            self.prompt = prompt
+            try:
+                yield
+            except BaseException:
+                self.rows = self.undo or self.rows
+                raise
+            finally:
+                self.prompt = outer
+                self.undo = None if outer is None else self.undo
 
-    def settle(self) -> None:
-        """Leaves the rows as the only state: no unfinished pass, and no draft to take back."""
-        self.abandon_pass()
-        self._draft = None
+    def longest_start(self, prompt: Tokens, candidates: list[Rows]) -> Rows:
+        """The most of `prompt` that one of `candidates` gives; of equals, the first."""
+        best = Rows()
+        for rows in candidates:
+            start = rows.start_of(prompt) if rows.seen and best.seen < prompt.shape[1] else None
+            best = start if start is not None and start.seen > best.seen else best
+        return best if best.seen else self.rows.emptied(len(prompt))
 
-    def crop(self, columns: int) -> None:
-        """Takes back the last `columns` columns."""
-        self.abandon_pass()
-        draft, self._draft = self._draft, None
-        if columns == 0:
-            return
-        kept = self.history[:, : self.seen - columns]
-        if draft is not None and kept.shape[1] >= draft.history_before.shape[1]:
-            self._replay(draft, kept[:, draft.history_before.shape[1] :])
-        elif kept.shape[1] == 0:
-            self.select([])
-        else:
-            self.change_all(lambda row, sequence: sequence.truncate(_length(kept[row])))
-            self.history = kept
+    def keep_checkpoint(self) -> None:
+        can_be_cut = not any(self.windows) and not self.layout.recurrent_shapes
+        # Checkpoints hold pages, which a caller who counts bytes has not asked for.
+        if not can_be_cut and self.options.get("max_bytes") is None:
+            self.checkpoints = [self.rows.fork(), *self.checkpoints][:_CHECKPOINTS]
 
-    def change_all(self, change: Callable[[int, tightkv.Sequence], None]) -> None:
-        """Applies `change` to every row and its sequence, or to none if it fails on one."""
-        self.settle()
-        alone = len(self.sequences) == 1
-        sequences = self.sequences if alone else [row.fork() for row in self.sequences]
-        for row, sequence in enumerate(sequences):
-            change(row, sequence)
-        self.sequences = sequences
+    def start_from(self, rows: Rows) -> None:
+        """Takes rows that did not grow from the present ones, whose past is then of no use."""
+        self.rows, self.checkpoints = rows, []
+        if rows.seen:
+            self.keep_checkpoint()
 
-    def select(self, rows: list[int]) -> None:
-        """Keeps these rows, in this order. A row that repeats is forked."""
-        self.settle()
-        self.sequences = [
-            self.sequences[row].fork() if row in rows[:index] else self.sequences[row]
-            for index, row in enumerate(rows)
-        ]
-        self.history = self.history[rows] if rows else NO_TOKENS
+    def warn_if_nothing_can_be_evicted(self) -> None:
+        if all(self.windows):
+            shortest = min(filter(None, self.windows))
+            idle = shortest >= self.layout.position_limit
+            warnings.warn(
+                f"nothing can be evicted: every layer keeps a window of {shortest:,} tokens or "
+                f"more; {'pass window=None' if idle else 'leave out keep and budget'}",
+                stacklevel=3,
+            )
 
-    def replace(self, sequences: list[tightkv.Sequence], history: Tokens) -> None:
-        """Takes rows that were computed elsewhere."""
-        self.settle()
-        self.sequences, self.history = sequences, history
+    def blank(self, count: int) -> Rows:
+        sequences = [self.core.sequence() for _ in range(count)]
+        return Rows(sequences, np.empty((count, 0), np.int64), np.zeros(count, np.int64))
 
     def fork(self) -> "Batch":
-        self.settle()
-        twin = copy.copy(self)
-        twin.sequences = [sequence.fork() for sequence in self.sequences]
+        with self.lock:
+            twin = copy.copy(self)
+            twin._start(self.rows.fork(), self.checkpoints)
         return twin
 
-    def _attend(self, call: AttentionCall) -> torch.Tensor:
-        current = self._pass
-        assert current is not None
-        output = current.attend(call, self.observer)
-        if self._draft is not None:
-            self._draft.calls.append(call)
-        if current.next_layer == len(self.windows):
-            past = expand_rows(self.history, len(current.tokens))
-            history = np.concatenate([past, current.tokens], axis=1)
-            self.sequences, self.history, self._pass = current.sequences, history, None
-        return output
 
-    def _replay(self, draft: _Draft, accepted: Tokens) -> None:
-        # Scoring and eviction cannot be undone, so rejected tokens must never have arrived.
-        self.sequences, self.history = draft.sequences_before, draft.history_before
-        if accepted.size:
-            self.begin_pass(accepted)
-            for call in draft.calls:
-                self._attend(call.first(accepted.shape[1]))
-            self.settle()
+def find_batch(*values: object) -> Batch | None:
+    """The state of the TightCache among `values`, if there is one."""
+    for value in values:
+        if isinstance(value, Cache) and isinstance(batch := getattr(value, "_batch", None), Batch):
+            return batch
+    return None
 
 
-def _length(row: Tokens) -> int:
-    return int(np.count_nonzero(row != PADDING))
+def batch_of(tight_cache: Cache) -> Batch:
+    batch = find_batch(tight_cache)
+    assert batch is not None
+    return batch

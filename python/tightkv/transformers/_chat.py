@@ -7,6 +7,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from tightkv.transformers._prompt_encoder import PromptEncoder
+from tightkv.transformers._tokens import common_length
 
 # A question and its answer.
 Turn = tuple[str, str]
@@ -121,12 +122,6 @@ class ChatFormat:
         for index, text in enumerate(said):
             parts.append(f" {text.strip()}" if index % 2 else f"\n\nQuestion: {text}\nAnswer:")
         return "".join(parts)
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The number of tokens that both begin with."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def check_text(name: str, text: str) -> None:

@@ -7,28 +7,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
 from tightkv._snapshot_settings import saved_keywords
 from tightkv.transformers._answering import MAX_NEW_TOKENS, WithoutDocument, generate_keywords
-from tightkv.transformers._architectures import cache_options, check_supported
+from tightkv.transformers._batch import batch_of
 from tightkv.transformers._cache import TightCache, check_keep
-from tightkv.transformers._chat import ChatFormat, Opening, Turn, check_text, common_length
+from tightkv.transformers._chat import ChatFormat, Opening, Turn, check_text
 from tightkv.transformers._context_file import Notes, save_context, saved_notes
 from tightkv.transformers._keyword import passing
-from tightkv.transformers._layer import batch_of
+from tightkv.transformers._layout import per_layer
 from tightkv.transformers._lengths import (
     forget_longest_prompt,
     length_limit,
-    reading_in_chunks,
     rope_stage,
 )
+from tightkv.transformers._model import plain_model
 from tightkv.transformers._prefill import Progress
+from tightkv.transformers._probe import layout_of
 from tightkv.transformers._replaying import eviction_salt, replaying_policy
 from tightkv.transformers._reuse import read
-from tightkv.transformers._store import StoreArgument, given_options
+from tightkv.transformers._store import ModelStore, StoreArgument, given_options
+from tightkv.transformers._tokens import common_length
 
 _DEFAULT_RECENT = inspect.signature(tightkv.Cache).parameters["recent"].default
 
@@ -61,11 +63,13 @@ class Context:
             check_text("system", system)
         if keep is not None:
             check_keep(keep)
-        options = given_options(options, store)
+        model, options = plain_model(model), given_options(options, store)
         replaying = replaying_policy(options.get("policy"))
         if replaying:
             replaying.check(keep, options.get("budget"))
             del options["policy"]
+            if not isinstance(store, ModelStore):  # Without any that would only stop eviction.
+                options.setdefault("window", layout_of(model).core_options({})["window"])
         elif options.get("policy") is None and (keep or options.get("budget")):
             options["policy"] = default_policy(model, options)
 
@@ -73,7 +77,7 @@ class Context:
         opening = self._chat.opening(text, self._limit)
         self._opening: Opening | None = opening
         # Stores know a text by all of its tokens, but a recurrent layer cannot take one back.
-        tokens = opening.settled if _has_recurrent_layers(model) else opening.tokens
+        tokens = opening.settled if layout_of(model).recurrent_shapes else opening.tokens
         keep = safe_keep(keep, len(tokens), options.get("recent", _DEFAULT_RECENT))
         replaying = replaying if keep else None
         readings = 2 if replaying else 1
@@ -84,6 +88,7 @@ class Context:
                     model, self._chat, self.cache, _reading(progress, 1, readings)
                 )
                 self.cache.sequences[0].evict(keep or 1, share=replaying.share, scores=scores)
+                batch_of(self.cache).warn_if_nothing_can_be_evicted()
             else:
                 self.cache.evict(keep or 1)
 
@@ -91,8 +96,8 @@ class Context:
         if stage := rope_stage(model.config, len(tokens)):
             salt += f" rope={stage}"  # Stores from 0.1.0 hold these with mixed frequencies.
         first_reading = _reading(progress, 0, readings)
-        with reading_in_chunks(model, len(tokens)):
-            read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
+        forget_longest_prompt(model, len(tokens))
+        read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
 
     @classmethod
     def load(
@@ -103,6 +108,7 @@ class Context:
         **options: Any,
     ) -> "Context":
         """The context that was saved, with its settings. Another model raises `SnapshotError`."""
+        model = plain_model(model)
         cache = TightCache.load(model, path, **options)
         if cache.batch_size != 1:
             raise tightkv.SnapshotError(
@@ -199,6 +205,7 @@ class Context:
     def _answer(self, prompt: list[int], cache: TightCache, keywords: dict[str, Any]) -> str:
         """Uses up `cache`. `generate` gets the whole prompt, since its penalties look at it."""
         ids = torch.tensor([prompt])
+        batch_of(cache).store = None  # Questions and answers are not worth its room.
         try:
             if not cache.get_seq_length():
                 forget_longest_prompt(self._model, len(prompt))
@@ -212,8 +219,9 @@ class Context:
 
 def default_policy(model: PreTrainedModel, options: dict[str, Any]) -> str:
     """The best policy that needs no second pass over the text."""
-    check_supported(model)
-    return "keydiff" if cache_options(model, options)["rope"] is None else "echo"
+    given = {name: options[name] for name in ("rope",) if name in options}
+    ropes = per_layer(layout_of(plain_model(model)).core_options(given), "rope")
+    return "keydiff" if None in ropes else "echo"
 
 
 def safe_keep(keep: float | None, tokens: int, recent: int | Sequence[int]) -> float | None:
@@ -230,12 +238,8 @@ def safe_keep(keep: float | None, tokens: int, recent: int | Sequence[int]) -> f
 
 def tokens_seen(cache: TightCache) -> list[int]:
     """Evicted ones too. One whose id is unknown, having come as an embedding, counts as 0."""
-    tokens: list[int] = batch_of(cache).history.ravel().clip(min=0).tolist()
+    tokens: list[int] = batch_of(cache).rows.history.ravel().clip(min=0).tolist()
     return tokens
-
-
-def _has_recurrent_layers(model: PreTrainedModel) -> bool:
-    return any(hasattr(layer, "conv_states") for layer in DynamicCache(config=model.config).layers)
 
 
 def _reading(progress: Progress | None, index: int, readings: int) -> Progress | None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ import safetensors.torch
 import torch
 
 import tightkv
-from tightkv import _convert, _core
+from tightkv.transformers._batch import batch_of
 from tightkv.transformers._cache import TightCache
+from tightkv.transformers._saving import save_batch
 
 _EXTRA, _NOTES = "extra", "context"
 
@@ -24,15 +24,8 @@ class Notes(NamedTuple):
 
 
 def save_context(cache: TightCache, notes: Notes, path: str | os.PathLike[str]) -> None:
-    target = _convert.path("path", path)
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "cache")
-        cache.save(draft)
-        extra = _extra(draft)
-    extra[_NOTES] = torch.frombuffer(
-        bytearray(json.dumps(notes._asdict()), "ascii"), dtype=torch.uint8
-    )
-    _core.save(cache.sequences[0]._native, target, safetensors.torch.save(extra))
+    text = bytearray(json.dumps(notes._asdict()), "ascii")
+    save_batch(batch_of(cache), path, {_NOTES: torch.frombuffer(text, dtype=torch.uint8)})
 
 
 def saved_notes(path: str | os.PathLike[str]) -> Notes:

@@ -8,7 +8,6 @@ from tightkv.transformers._answering import MAX_NEW_TOKENS
 from tightkv.transformers._cache import TightCache
 from tightkv.transformers._chat import Turn
 from tightkv.transformers._context import Context, tokens_seen
-from tightkv.transformers._lengths import reading_in_chunks
 from tightkv.transformers._prefill import prefill
 
 
@@ -43,8 +42,7 @@ class Conversation:
         # tokenized otherwise, so the next turn reads both again. Nothing is ever taken back.
         settled = len(prompt) - len(context._chat.question(""))
         if context._share_keys(settled, len(prompt)):
-            with reading_in_chunks(context._model, len(prompt)):
-                prefill(context._model, cache, prompt[cache.get_seq_length() : settled])
+            prefill(context._model, cache, prompt[cache.get_seq_length() : settled])
             self._earlier = cache.fork()
         answer = context._answer(prompt, cache, keywords)
         self.turns.append((question, answer))

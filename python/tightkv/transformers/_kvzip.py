@@ -17,10 +17,10 @@ import numpy.typing as npt
 import torch
 from transformers import PreTrainedModel
 
-from tightkv.transformers._architectures import position_limit
+from tightkv.transformers._attention import AttentionCall, logits
+from tightkv.transformers._batch import batch_of
 from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._forward_pass import AttentionCall
-from tightkv.transformers._layer import batch_of
+from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import Progress, prefill
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def kvzip_scores(
 ) -> Scores:
     """Scores a cache of one row from which nothing has been evicted, and leaves it as it was."""
     batch = batch_of(cache)
-    tokens: list[int] = batch.history[0].tolist()
+    tokens: list[int] = batch.rows.history[0].tolist()
     request = chat.question(_INSTRUCTION)
     # Replays stay within the trained length where they can: past it, attention turns to noise.
     room = position_limit(model) - len(tokens) - len(request) - _CUE
@@ -72,7 +72,10 @@ def kvzip_scores(
             progress(end, len(tokens))
     for best in scores.values():
         best /= best.mean(dim=1, keepdim=True).clamp_min(1e-30) ** _LEVELLING
-    return [list(scores[layer].numpy()) if layer in scores else None for layer in range(len(cache))]
+    return [
+        list(scores[layer].numpy()) if layer in scores else None
+        for layer in range(len(batch.windows))
+    ]
 
 
 def _read_keys(
@@ -97,12 +100,8 @@ def _raise_scores(
     """Raises each key's score to the largest weight that this call gave it."""
     if call.layer not in keys:
         return
-    kv_heads, _, dim = keys[call.layer].shape
-    # A group's queries in one axis: [KV heads, group * tokens, ...].
-    queries = call.queries[0].float().reshape(kv_heads, -1, dim) * (call.scale or dim**-0.5)
-    log_sums = log_sums.T.reshape(kv_heads, -1, 1)
-    for head, best in enumerate(scores[call.layer]):
-        logits = queries[head] @ keys[call.layer][head].T
-        if call.softcap is not None:
-            logits = call.softcap * torch.tanh(logits / call.softcap)
-        torch.maximum(best, (logits - log_sums[head]).amax(dim=0).exp(), out=best)
+    group = call.queries.shape[1] // len(keys[call.layer])
+    heads = zip(call.queries[0].split(group), log_sums.T.split(group), strict=True)
+    for (queries, sums), own, best in zip(heads, keys[call.layer], scores[call.layer], strict=True):
+        weights = (logits(call, queries, own[None]) - sums[..., None]).amax(dim=(0, 1)).exp()
+        torch.maximum(best, weights, out=best)

@@ -1,8 +1,5 @@
 """What a prompt's length means to a model: whether it fits, and which RoPE frequencies it gets."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,40 +35,6 @@ def rope_stage(model_config: PreTrainedConfig, length: int) -> int:
         elif rope["rope_type"] == "dynamic" and length > config.max_position_embeddings:
             stages.append(length)
     return max(stages)
-
-
-@contextmanager
-def reading_in_chunks(model: PreTrainedModel, length: int) -> Iterator[None]:
-    """Gives this thread's passes the frequencies of one pass over `length` tokens.
-
-    A rotary embedding picks them by the largest position that it is shown, so it is shown one more.
-    """
-    stage, thread = rope_stage(model.config, length), threading.get_ident()
-
-    def add_position(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def longer(positions: torch.Tensor) -> torch.Tensor:
-            return torch.nn.functional.pad(positions, (0, 1), value=stage - 1)
-
-        if threading.get_ident() != thread:
-            return None
-        if "position_ids" in kwargs:
-            return args, kwargs | {"position_ids": longer(kwargs["position_ids"])}
-        return (args[0], longer(args[1]), *args[2:]), kwargs
-
-    def drop_position(_: Any, args: Any, cos_and_sin: tuple[torch.Tensor, ...]) -> Any:
-        if threading.get_ident() != thread:
-            return None
-        return tuple(table[..., :-1, :] for table in cos_and_sin)
-
-    forget_longest_prompt(model, length)
-    with ExitStack() as hooks:
-        for module in model.get_decoder().modules() if stage else ():
-            if hasattr(module, "rope_type"):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(add_position, with_kwargs=True)
-                )
-                hooks.enter_context(module.register_forward_hook(drop_position))
-        yield
 
 
 @torch.no_grad()

@@ -1,34 +1,18 @@
 """Reading a prompt through a prefix store: take what it has, compute the rest, and store that."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
-import tightkv
-from tightkv.transformers._architectures import changing_rope_type
-from tightkv.transformers._batch import Batch
-from tightkv.transformers._layer import batch_of
-from tightkv.transformers._prefill import CHUNK, Progress, prefill
-from tightkv.transformers._tokens import PADDING, Tokens
-
-_PAGE = 64
-_PLAIN_INPUTS = {"inputs", "input_ids", "attention_mask"}
-
-# These modes of `generate` start from an empty cache, or need all of the prompt's outputs.
-_READS_ALL = (
-    "assistant_model",
-    "assistant_early_exit",
-    "custom_generate",
-    "output_hidden_states",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "token_healing",
-)
+from tightkv.transformers._batch import Batch, batch_of
+from tightkv.transformers._lengths import rope_stage
+from tightkv.transformers._prefill import CHUNK, Progress, Prompt, feed, prefill, stops, text_prompt
+from tightkv.transformers._rows import Rows, join_rows
+from tightkv.transformers._store import PAGE
+from tightkv.transformers._tokens import EMBEDDING, MEDIA, PADDING, Tokens
 
 
 def read(
@@ -40,106 +24,117 @@ def read(
     salt: str = "",
 ) -> None:
     """Fills an empty TightCache with `tokens`, and calls `compress`, whose settings are `salt`."""
-    batch = batch_of(cache)
-    store = batch.store
-    # Scores, evictions and a RoPE that changes with length all depend on the text as a whole.
-    if store is not None and not (compress or batch.scores_or_evicts or changing_rope_type(model)):
-        _read_rest(model, cache, store, tokens, progress)
-    elif store is None or not _adopt(batch, store.get(tokens, salt=salt, whole=True), tokens):
-        prefill(model, cache, tokens, progress)
-        if compress is not None:
-            compress()
-        if store is not None:
-            store.put(tokens, batch.sequences[0], salt=salt, whole=True)
+    batch, prompt = batch_of(cache), text_prompt(model, np.array([tokens], np.int64))
+    with batch.reading(prompt.tokens):
+        # Scores, evictions and a RoPE that changes with length all depend on the text as a whole.
+        if batch.store is not None and not (
+            compress or batch.scores_or_evicts or batch.layout.rope_changes
+        ):
+            read_ahead(
+                model.base_model, cache, prompt, len(prompt), look_up=True, progress=progress
+            )
+        elif not _take_whole(batch, prompt.tokens, salt):
+            prefill(model, cache, tokens, progress)
+            if compress is not None:
+                compress()
+            put(batch, whole=salt)
 
 
-@contextmanager
-def reusing(
-    model: PreTrainedModel, cache: Cache, ids: Any, arguments: Mapping[str, Any]
-) -> Iterator[None]:
-    """Around `generate`: first reads all but the last token, and afterwards stores the answer."""
-    batch = batch_of(cache)
-    prompts = None if batch.store is None else _plain_prompts(model, ids, arguments)
-    known = prompts is not None and (not batch.seen or batch.history is batch.stored_history)
-    if prompts is not None and not batch.seen and not _reads_all(model, arguments):
-        _read_rows(model, cache, prompts[:, :-1])
-    yield
-    if known and batch.store is not None and not batch.scores_or_evicts:
-        batch.settle()
-        for sequence, row in zip(batch.sequences, batch.history, strict=True):
-            batch.store.put(row[row != PADDING], sequence)
-        batch.stored_history = batch.history
-
-
-def _adopt(batch: Batch, sequence: tightkv.Sequence, tokens: list[int]) -> int:
-    """Makes a hit the only row, and returns its length."""
-    if length := sequence.length():
-        batch.replace([sequence], np.array([tokens[:length]], np.int32))
-    return length
-
-
-def _read_rest(
-    model: PreTrainedModel,
+def read_ahead(
+    model: torch.nn.Module,
     cache: Cache,
-    store: tightkv.PrefixStore,
-    tokens: list[int],
-    progress: Progress | None,
+    prompt: Prompt,
+    end: int,
+    *,
+    look_up: bool = False,
+    chunk: int | None = None,
+    more: Iterable[int] = (),
+    progress: Progress | None = None,
 ) -> None:
-    batch = batch_of(cache)
-    done = _adopt(batch, store.get([*tokens, 0]), tokens)  # The last of ours needs no logits.
-    # A window's pages must be stored before it frees them, if a shorter prefix is to be a hit.
-    windows = [window for window in batch.windows if window]
-    stores_each_chunk = bool(windows)
-    chunk = max(min([CHUNK, *windows]), _PAGE)
-    while done < len(tokens):
-        prefill(model, cache, tokens[done : done + chunk])
-        done = batch.seen
-        if stores_each_chunk or done == len(tokens):
-            stores_each_chunk = store.put(tokens, batch.sequences[0]) > 0
-        if progress is not None:
-            progress(done, len(tokens))
-
-
-def _read_rows(model: PreTrainedModel, cache: Cache, prompts: Tokens) -> None:
-    """Rows hit to different lengths, so each is read alone."""
-    batch = batch_of(cache)
-    if not prompts.size:
+    """Reads up to `end`, and stores that. With `look_up`, the prompt is one row without padding."""
+    batch, more = batch_of(cache), [*more]
+    store, budget = batch.store, batch.options.get("budget")
+    stores_whole = look_up and batch.scores_or_evicts and not batch.seen
+    if stores_whole and _take_whole(batch, prompt.tokens[:, :end], ""):
         return
-    sequences = []
-    for prompt in prompts:
-        row = copy.deepcopy(cache)
-        row.reset()
-        if tokens := prompt[prompt != PADDING].tolist():
-            read(model, row, tokens)
-        sequences += batch_of(row).sequences or [batch.cache.sequence()]
-    batch.replace(sequences, prompts)
+    shared = 0
+    if look_up and store is not None and (salt := _salt(batch)) is not None:
+        hit, shared = store._longest(prompt.tokens[0, :end], salt)
+        if hit.seen > batch.seen and not (prompt.tokens[:, hit.seen :] <= MEDIA).any():
+            batch.start_from(_adopted(batch, hit, prompt))
+            stores_whole = False  # A prefix has no scores.
+    if store is not None:
+        # Pages must be stored before a window or a budget frees them, and a recurrent state where
+        # a page ends, if a shorter prefix is to be a hit.
+        chunk = min(chunk or CHUNK, max(min([CHUNK, *filter(None, batch.windows)]), PAGE))
+        more += [budget or 0]
+        if batch.layout.recurrent_shapes:
+            ends = range(store._first_page, end + 1, PAGE)
+            more, chunk = [*more, shared, *ends[:: chunk // PAGE or 1][1:], *ends[-1:]], None
+    stores_each = bool(any(batch.windows) or budget or batch.layout.recurrent_shapes)
+    for stop in stops(cache, prompt, end, chunk or len(prompt), more):
+        feed(model, cache, prompt, stop)
+        if stores_each or stop == end:
+            stores_each = put(batch) and stores_each
+        if progress is not None:
+            progress(stop, end)
+    if stores_whole and batch.seen == end and not prompt.media:
+        put(batch, whole="")
 
 
-def _setting(model: PreTrainedModel, arguments: Mapping[str, Any], name: str) -> Any:
-    if name in arguments:
-        return arguments[name]
-    value = getattr(arguments.get("generation_config"), name, None)
-    return getattr(model.generation_config, name, None) if value is None else value
+def read_rows(
+    model: PreTrainedModel, cache: Cache, prompt: Prompt, chunk: int | None, more: list[int]
+) -> None:
+    """All but the last token. Rows hit the store to different lengths, so each is read alone."""
+    batch, tokens = batch_of(cache), prompt.tokens
+    if len(tokens) == 1 and (tokens != PADDING).all():
+        read_ahead(model, cache, prompt, len(prompt) - 1, look_up=True, chunk=chunk, more=more)
+        return
+    before, parts = batch.rows, {}
+    try:
+        for name, row in {row.tobytes(): row for row in tokens}.items():
+            alone, batch.rows = text_prompt(model, row[None, row != PADDING]), batch.blank(1)
+            with batch.reading(alone.tokens):
+                read_ahead(model, cache, alone, len(alone) - 1, look_up=True, chunk=chunk)
+            parts[name] = batch.rows
+    except BaseException:
+        batch.rows = before
+        raise
+    batch.start_from(join_rows([parts[row.tobytes()].fork() for row in tokens], tokens[:, :-1]))
 
 
-def _reads_all(model: PreTrainedModel, arguments: Mapping[str, Any]) -> bool:
-    return any(_setting(model, arguments, name) for name in _READS_ALL)
+def put(batch: Batch, whole: str | None = None) -> bool:
+    """Stores the rows as prefixes, or `whole` under that salt. Says whether the store took any."""
+    rows, salt = batch.rows, _salt(batch, whole or "")
+    if batch.store is None or salt is None or rows.weights != batch.weights or rows.stage is None:
+        return False
+    has_media = (rows.history <= MEDIA).any()  # Their marks tell of their positions too.
+    if (rows.history == EMBEDDING).any() or (rows.offsets.any() and not has_media):
+        return False
+    if batch.layout.rope_changes and whole is None:
+        return False
+    return batch.store._keep(rows, salt, whole is not None)
 
 
-def _plain_prompts(model: PreTrainedModel, ids: Any, arguments: Mapping[str, Any]) -> Tokens | None:
-    """The input, if its token ids alone decide its keys and values: no images, no positions."""
-    tensors = {name for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    if not isinstance(ids, torch.Tensor) or tensors - _PLAIN_INPUTS or changing_rope_type(model):
-        return None
-    if ids.ndim != 2 or not ids.is_cpu or not ids.numel():
-        return None
-    prompts: Tokens = ids.numpy().astype(np.int32)
-    mask = arguments.get("attention_mask")
-    if mask is None:
-        # `generate` then takes the padding token for padding, unless it also ends an answer.
-        pad, ends = (_setting(model, arguments, f"{name}_token_id") for name in ("pad", "eos"))
-        return None if pad in prompts and pad not in np.atleast_1d(ends) else prompts
-    if not isinstance(mask, torch.Tensor) or mask.shape != ids.shape or not mask[:, -1].all():
-        return None
-    prompts[~mask.bool().numpy()] = PADDING
-    return prompts
+def _take_whole(batch: Batch, tokens: Tokens, settings: str) -> bool:
+    salt = _salt(batch, settings)
+    if batch.store is None or salt is None or (tokens <= MEDIA).any():
+        return False
+    if (hit := batch.store._whole(tokens[0], salt)) is None:
+        return False
+    batch.start_from(_adopted(batch, hit, Prompt(tokens)))
+    return True
+
+
+def _adopted(batch: Batch, hit: Rows, prompt: Prompt) -> Rows:
+    positions, offset = prompt.per_token.get("position_ids"), 0
+    if positions is not None and hit.seen < len(prompt):
+        offset = int(positions[..., 0, hit.seen].flatten()[-1]) - hit.seen
+    stage = rope_stage(batch.model.config, hit.seen)
+    return replace(hit, offsets=np.array([offset]), weights=batch.weights, stage=stage)
+
+
+def _salt(batch: Batch, settings: str = "") -> str | None:
+    """None if nothing can be stored for the model as it is."""
+    change = None if batch.store is None else batch.store._change(batch.model, batch.weights)
+    return None if change is None else "\0".join(filter(None, [settings, batch.salt, change]))

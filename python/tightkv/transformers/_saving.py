@@ -1,49 +1,120 @@
 """A batch in one snapshot: that of its first row, with the rest in the extra bytes."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
-import safetensors.numpy
+import safetensors.torch
+import torch
 
 import tightkv
 from tightkv import _convert, _core
 from tightkv.transformers._batch import Batch
+from tightkv.transformers._rows import Rows
 from tightkv.transformers._tokens import EMBEDDING, PADDING
 
-
-def save_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
-    batch.settle()
-    first, *others = batch.sequences or [batch.cache.sequence()]
-    extra = {f"row.{i}": np.frombuffer(row.to_bytes(), np.uint8) for i, row in enumerate(others, 1)}
-    extra_bytes = safetensors.numpy.save({"tokens": np.ascontiguousarray(batch.history), **extra})
-    _core.save(first._native, _convert.path("path", path), extra_bytes)
+_STATE = "state."
 
 
-def load_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
-    native, extra_bytes = _core.load(batch.cache._native, _convert.path("path", path))
-    sequences = [tightkv.Sequence(batch.cache._native, native)]
-    # A sequence that was saved on its own has no token ids.
-    history = np.broadcast_to(np.int32(EMBEDDING), (1, sequences[0].length()))
+class RowSequence(tightkv.Sequence):
+    """A row that its owner may save alone, and which finds out the model's identity only then."""
+
+    __slots__ = ("_identity",)
+
+    def __init__(self, sequence: tightkv.Sequence, identity: Callable[[], str]) -> None:
+        super().__init__(sequence._cache, sequence._native)
+        self._identity = identity
+
+    def fork(self) -> "RowSequence":
+        return RowSequence(super().fork(), self._identity)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        _core.save(self._native, _convert.path("path", path), b"", self._identity())
+
+    def to_bytes(self) -> bytes:
+        return _core.to_bytes(self._native, self._identity())
+
+
+def save_batch(
+    batch: Batch, path: str | os.PathLike[str], notes: dict[str, torch.Tensor] | None = None
+) -> None:
+    """`notes` are the caller's own tensors."""
+    with batch.lock:
+        identity = batch.identity()
+        if not identity:
+            raise ValueError(
+                "the cache's identity is empty, as it is for a model whose weights are not plain "
+                "tensors; pass identity= to name the model and its weights"
+            )
+        first = (batch.rows.sequences or [batch.core.sequence()])[0]
+        extra = safetensors.torch.save(
+            to_tensors(batch.rows, identity, first_row=1) | (notes or {})
+        )
+        _core.save(first._native, _convert.path("path", path), extra, identity)
+
+
+def load_rows(batch: Batch, path: str | os.PathLike[str], stage_of: Callable[[int], int]) -> Rows:
+    native, extra = _core.load(batch.core._native, _convert.path("path", path))
+    first = tightkv.Sequence(batch.core._native, native)
     try:
-        if extra_bytes:
-            extra = safetensors.numpy.load(extra_bytes)
-            history = extra["tokens"]
-            sequences += [
-                batch.cache.from_bytes(extra[f"row.{i}"].data) for i in range(1, len(history))
-            ]
-        lengths = np.count_nonzero(history != PADDING, axis=1)
-    except (KeyError, TypeError, np.exceptions.AxisError, safetensors.SafetensorError):
-        raise _foreign(path) from None
-    sequences = sequences[: len(history)]
-    layers = range(len(batch.windows))
-    for sequence, length in zip(sequences, lengths, strict=True):
-        if history.ndim != 2 or any(sequence.length(layer) != length for layer in layers):
-            raise _foreign(path)
-    batch.replace(sequences, history.astype(np.int32))
+        # A sequence that was saved on its own has no token ids.
+        alone = {"tokens": torch.full((1, first.length()), EMBEDDING)}
+        tensors = safetensors.torch.load(extra) if extra else alone
+        rows = from_tensors(batch, tensors, [first])
+        _check(batch, rows)
+    except (IndexError, KeyError, TypeError, ValueError, safetensors.SafetensorError):
+        raise tightkv.SnapshotError(
+            f"{path}: the snapshot's layers, token ids and recurrent state do not describe one "
+            "batch; pass a file that TightCache.save() wrote, or use tightkv.Cache.load()"
+        ) from None
+    return rows if "stage" in tensors else replace(rows, stage=stage_of(rows.seen))
 
 
-def _foreign(path: str | os.PathLike[str]) -> tightkv.SnapshotError:
-    return tightkv.SnapshotError(
-        f"{path}: the snapshot's layers and token ids do not describe one batch; "
-        "pass a file that TightCache.save() wrote, or use tightkv.Cache.load()"
+def to_tensors(rows: Rows, identity: str, first_row: int = 0) -> dict[str, torch.Tensor]:
+    snapshots = {
+        f"row.{i}": torch.frombuffer(
+            bytearray(_core.to_bytes(row._native, identity)), dtype=torch.uint8
+        )
+        for i, row in enumerate(rows.sequences)
+        if i >= first_row
+    }
+    return {
+        "tokens": torch.tensor(rows.history).contiguous(),
+        "offsets": torch.tensor(rows.offsets),
+        "stage": torch.tensor(-1 if rows.stage is None else rows.stage),
+        **{_STATE + name: tensor.contiguous() for name, tensor in rows.recurrent.items()},
+        **snapshots,
+    }
+
+
+def from_tensors(
+    batch: Batch, tensors: dict[str, torch.Tensor], first_rows: list[tightkv.Sequence]
+) -> Rows:
+    history = tensors["tokens"].long().numpy()
+    others = range(len(first_rows), len(history))
+    sequences = first_rows + [
+        batch.core.from_bytes(tensors[f"row.{i}"].numpy().data) for i in others
+    ]
+    stage = int(tensors.get("stage", 0))
+    return Rows(
+        sequences[: len(history)],
+        history,
+        tensors.get("offsets", torch.zeros(len(history))).long().numpy(),
+        {x.removeprefix(_STATE): y for x, y in tensors.items() if x.startswith(_STATE)},
+        stage=None if stage < 0 else stage,
     )
+
+
+def _check(batch: Batch, rows: Rows) -> None:
+    count, layers = len(rows.sequences), range(len(batch.windows))
+    lengths = [[sequence.length(layer) for sequence in rows.sequences] for layer in layers]
+    shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in rows.recurrent.items()}
+    expected = batch.layout.recurrent_shapes if rows.seen else {}
+    if (
+        rows.history.ndim != 2
+        or rows.offsets.shape != (count,)
+        or np.any(lengths != np.count_nonzero(rows.history != PADDING, axis=1))
+        or shapes != {name: ((count, *shape), dtype) for name, (shape, dtype) in expected.items()}
+    ):
+        raise ValueError

@@ -1,16 +1,28 @@
-"""What the `store` argument of TightCache and Context may be."""
+"""A prefix store that knows its model, and keeps the state of recurrent layers beside the pages."""
 
 import inspect
 import os
+import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 import tightkv
 from tightkv._prefix_store import DEFAULT_MAX_BYTES, DEFAULT_TIMEOUT
-from tightkv.transformers._architectures import cache_options, check_supported
-from tightkv.transformers._identity import model_identity
+from tightkv.transformers._identity import bytes_digest, glance, model_identity
+from tightkv.transformers._layers import RecurrentState
+from tightkv.transformers._layout import Layout, per_layer
+from tightkv.transformers._model import plain_model
+from tightkv.transformers._probe import layout_of
+from tightkv.transformers._rows import Rows
+from tightkv.transformers._tokens import PADDING, Tokens
+
+PAGE = 64
+_STATE_WIDTH = 1024  # A recurrent state is stored as the keys and values of one head so wide.
 
 
 class ModelStore(tightkv.PrefixStore):
@@ -28,10 +40,144 @@ class ModelStore(tightkv.PrefixStore):
         timeout: float = DEFAULT_TIMEOUT,
         **options: Any,
     ) -> None:
-        check_supported(model)
-        self._given = options
-        self._options = full_options(model, options, None)
-        super().__init__(tightkv.Cache(**self._options), url, max_bytes=max_bytes, timeout=timeout)
+        self._make(plain_model(model), url, options, max_bytes, timeout)
+
+    @classmethod
+    def _for_one_cache(
+        cls, model: PreTrainedModel, url: str | os.PathLike[str], options: dict[str, Any]
+    ) -> "ModelStore":
+        """Here, `max_bytes` is among the options, and limits the cache."""
+        store = cls.__new__(cls)
+        store._make(model, url, options, DEFAULT_MAX_BYTES, DEFAULT_TIMEOUT)
+        return store
+
+    def _make(
+        self, model: PreTrainedModel, url: Any, options: dict[str, Any], *limits: float
+    ) -> None:
+        layout = layout_of(model)
+        given = {name: value for name, value in options.items() if name != "salt"}
+        # What release 0.1.0 stored is found only by a cache with the same windows, idle or not.
+        keeps_all = given.get("policy") is None and given.get("budget") is None
+        full = layout.core_options(given, idle_windows=url is not None and keeps_all)
+        if "identity" not in full:
+            full["identity"] = model_identity(model)
+        self.__setstate__((layout, options, full, url, *limits))
+        self._model: Any = weakref.ref(model)
+        self._known: tuple[object, str | None] = glance(model), ""
+
+    def clear(self) -> None:
+        """Drops every entry that is not pinned."""
+        super().clear()
+        if self._states is not None:
+            self._states.clear()
+
+    def stats(self) -> tightkv.PrefixStats:
+        stats = super().stats()
+        if self._states is None or self._url is not None:
+            return stats
+        return replace(stats, bytes=stats.bytes + self._states.stats().bytes)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._arguments
+
+    def __setstate__(self, arguments: tuple[Any, ...]) -> None:
+        """Opens the store, which is empty if it is in memory."""
+        self._arguments = arguments
+        self._layout: Layout = arguments[0]
+        self._given, self._options, self._url, max_bytes, timeout = arguments[1:]
+        self._model, self._known = lambda: None, (None, None)
+        limits = {"url": self._url, "max_bytes": max_bytes, "timeout": timeout}
+        super().__init__(tightkv.Cache(**self._options), **limits)
+
+        windows, sinks = (per_layer(self._options, name) for name in ("window", "sinks"))
+        layer = windows.index(None) if None in windows else 0
+        default = 0 if windows[layer] else 4
+        self._first_page = (default if sinks[layer] is None else sinks[layer]) % PAGE
+        self._states = None
+        if self._layout.recurrent_shapes:
+            incidental = ("rope", "threads", "max_bytes")
+            name = repr(sorted(item for item in self._options.items() if item[0] not in incidental))
+            floats = tightkv.Cache(
+                1, 1, _STATE_WIDTH, format="exact", dtype="float32", identity=name
+            )
+            self._states = tightkv.PrefixStore(floats, **limits)
+
+    def _check_fits(self, model: PreTrainedModel, options: Mapping[str, Any]) -> None:
+        """Its own model fits whatever has become of its weights."""
+        wanted = dict(options)
+        if model is not self._model():
+            given = {name: value for name, value in self._given.items() if name != "salt"}
+            wanted = layout_of(model).core_options(given | wanted)
+            wanted |= {"window": options.get("window", self._options["window"])}
+            wanted |= {} if "identity" in wanted else {"identity": model_identity(model)}
+        parameters = inspect.signature(tightkv.Cache).parameters
+        for name, value in wanted.items():
+            theirs = self._options.get(
+                name, parameters[name].default if name in parameters else None
+            )
+            if value != theirs:
+                raise ValueError(
+                    f"{name} is {value!r:.80}, but the store was made with {theirs!r:.80}; "
+                    f"make the ModelStore with the same model and {name}"
+                )
+
+    def _change(self, model: PreTrainedModel, weights: object) -> str | None:
+        """A salt for a model that is not as it was when the store was made; None if it has none."""
+        known = self._known
+        if weights != known[0]:
+            vouched_for = "identity" in self._given and model is not self._model()
+            identity = self._options["identity"] if vouched_for else model_identity(model) or None
+            known = self._known = weights, "" if identity == self._options["identity"] else identity
+        return known[1]
+
+    def _keep(self, rows: Rows, salt: str, whole: bool) -> bool:
+        found = False
+        for row, sequence in enumerate(rows.sequences):
+            tokens = rows.history[row][rows.history[row] != PADDING]
+            stored = self.put(tokens, sequence, salt=salt, whole=whole)
+            found |= stored > 0
+            if self._states is not None and stored == len(tokens) > 0:
+                numbers = torch.cat(
+                    [x[row].float().flatten() for _, x in sorted(rows.recurrent.items())]
+                )
+                numbers = torch.nn.functional.pad(numbers, (0, -len(numbers) % (2 * _STATE_WIDTH)))
+                state = self._states._cache.sequence()
+                state.append(0, *numbers.view(2, -1, 1, _STATE_WIDTH))
+                name = _state_name(tokens, salt, whole)
+                self._states.put(range(state.length()), state, salt=name, whole=True)
+        return found
+
+    def _whole(self, tokens: Tokens, salt: str) -> Rows | None:
+        sequence = self.get(tokens, salt=salt, whole=True)
+        state = self._state(tokens, salt, whole=True) if sequence.length() else None
+        return None if state is None else Rows([sequence], tokens[None], recurrent=state)
+
+    def _longest(self, tokens: Tokens, salt: str) -> tuple[Rows, int]:
+        """A hit, and how many tokens have pages: more, if no recurrent state was stored there."""
+        sequence = self.get([*tokens, 0], salt=salt)  # The last of ours needs no logits.
+        shared = sequence.length()
+        for length in range(shared, 0, -PAGE):
+            if (state := self._state(tokens[:length], salt, whole=False)) is not None:
+                if length < shared:
+                    sequence = self.get(tokens[: length + 1], salt=salt)
+                if sequence.length() == length:
+                    return Rows([sequence], tokens[None, :length], recurrent=state), shared
+        return Rows(), shared
+
+    def _state(self, tokens: Tokens, salt: str, *, whole: bool) -> RecurrentState | None:
+        if self._states is None:
+            return {}
+        shapes = sorted(self._layout.recurrent_shapes.items())
+        sizes = [shape.numel() for _, (shape, _) in shapes]
+        length = -(-sum(sizes) // (2 * _STATE_WIDTH))
+        state = self._states.get(range(length), salt=_state_name(tokens, salt, whole), whole=True)
+        if not state.length():
+            return None
+        numbers = torch.from_numpy(np.ravel(state.read(0, 0)[1:]))[: sum(sizes)].split(sizes)
+        return {
+            name: part.view(1, *shape).to(dtype)
+            for (name, (shape, dtype)), part in zip(shapes, numbers, strict=True)
+        }
 
 
 StoreArgument = ModelStore | str | os.PathLike[str] | None
@@ -42,34 +188,5 @@ def given_options(options: Mapping[str, Any], store: StoreArgument) -> dict[str,
     return {**store._given, **options} if isinstance(store, ModelStore) else dict(options)
 
 
-def full_options(
-    model: PreTrainedModel, options: Mapping[str, Any], store: StoreArgument
-) -> dict[str, Any]:
-    """The keywords for `tightkv.Cache`, with the model's identity unless one is given."""
-    full = cache_options(model, given_options(options, store))
-    if "identity" not in full:
-        full["identity"] = model_identity(model)
-    if isinstance(store, ModelStore):
-        _check_same(full, store._options)
-    elif isinstance(store, tightkv.PrefixStore):
-        raise TypeError(
-            "store is a plain PrefixStore; pass ModelStore(model), a directory or a URL"
-        )
-    return full
-
-
-def open_store(cache: tightkv.Cache, store: StoreArgument) -> tightkv.PrefixStore | None:
-    if store is None or isinstance(store, ModelStore):
-        return store
-    return tightkv.PrefixStore(cache, store)
-
-
-def _check_same(options: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(tightkv.Cache).parameters
-    for name, value in options.items():
-        theirs = stored.get(name, parameters[name].default if name in parameters else None)
-        if value != theirs:
-            raise ValueError(
-                f"{name} is {value!r:.80}, but the store was made with {theirs!r:.80}; "
-                f"make the ModelStore with the same model and {name}"
-            )
+def _state_name(tokens: Tokens, salt: str, whole: bool) -> str:
+    return bytes_digest(tokens.astype("<i8").tobytes() + f"{whole} {salt}".encode()).hex()

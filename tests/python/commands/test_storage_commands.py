@@ -7,6 +7,7 @@ import torch
 
 import tightkv
 from reference import FORMATS, inv_freq, make_cache, qkv
+from shrunken_models import shrunken_model
 from tightkv._cli import main
 from tightkv.transformers import TightCache
 from tiny_models import random_ids, tiny_model
@@ -76,3 +77,16 @@ def test_size_says_what_a_cache_takes_without_the_weights(tmp_path, capsys, mode
         cache = TightCache(model, format=format, dtype="float16")
         model(random_ids(tokens), past_key_values=cache)
         assert size == f"{cache.stats().bytes:,}"
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gemma4_text", "qwen3_5"])
+def test_size_knows_latents_shared_layers_and_recurrent_states(tmp_path, capsys, model_type):
+    model = shrunken_model(model_type, torch.bfloat16)
+    model.config.save_pretrained(tmp_path)
+    assert main(["size", str(tmp_path), "--tokens", "900"]) == 0
+    printed = capsys.readouterr().out
+    cache = TightCache(model, format="int4")
+    model(input_ids=random_ids(900), past_key_values=cache)
+    assert cache.sequences[0].length() == 900
+    assert re.search(rf"int4 +{cache.stats().bytes:,} bytes", printed)
+    assert ("Recurrent layers add" in printed) == (model_type == "qwen3_5")

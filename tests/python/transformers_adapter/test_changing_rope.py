@@ -29,7 +29,7 @@ def longrope_phi3():
 @pytest.mark.parametrize("prompt", [20, 40], ids=["crossing the switch", "starting beyond it"])
 def test_logits_match_the_stock_caches(make_model, prompt):
     if make_model is longrope_phi3 and prompt < SWITCH and not PHI3_READS_ALL_AGAIN:
-        pytest.skip("this release of Transformers loses the context here, which is refused")
+        pytest.skip("this release of Transformers loses the context here")
     options = {"max_new_tokens": 24, "output_logits": True, "return_dict_in_generate": True}
     expected = make_model().generate(random_ids(prompt), **options)
     model = make_model()
@@ -39,15 +39,28 @@ def test_logits_match_the_stock_caches(make_model, prompt):
     assert cache.get_seq_length() == prompt + 23
 
 
-def test_phi3_is_refused_where_it_would_start_again_from_part_of_the_conversation():
-    model = longrope_phi3()
-    cache = TightCache(model)
-    model(random_ids(10), past_key_values=cache)
-    with pytest.raises(ValueError, match=r"'phi3'.*stale"):
-        model.generate(
-            random_ids(40), attention_mask=torch.ones(1, 50), past_key_values=cache, max_length=45
-        )
-    assert cache.get_seq_length() == 10
+@pytest.mark.parametrize("make_model", [dynamic_llama, longrope_phi3])
+@pytest.mark.parametrize("how", [{}, {"prefill_chunk_size": 8}], ids=str)
+def test_a_chat_that_passes_the_switch_and_comes_back_mixes_no_frequencies(make_model, how):
+    model = make_model()
+    cache = TightCache(model, format="exact")
+    for length in (20, 50, 60, 25):
+        ids = random_ids(60)[:, :length]
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        actual = model.generate(ids, past_key_values=cache, **options, **how).logits[0]
+        torch.testing.assert_close(actual, make_model()(ids).logits[:, -1], atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("only_new", [False, True])
+def test_an_answer_that_passes_longropes_switch_reads_everything_again(only_new):
+    model, ids = longrope_phi3(), random_ids(28)
+    cache = TightCache(model, format="exact")
+    model(ids[:, :10], past_key_values=cache)
+    options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    given = ids[:, 10:] if only_new else ids
+    output = model.generate(given, attention_mask=ids > 0, past_key_values=cache, **options)
+    whole = torch.cat([ids, output.sequences[:, -8:-1]], dim=1)
+    torch.testing.assert_close(output.logits[-1], model(whole).logits[:, -1], atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import GenerationConfig, Phi3ForCausalLM
 
+from shrunken_models import shrunken_model
 from tightkv.transformers import Context, Conversation, TightCache
 from tightkv.transformers._chat import ChatFormat
-from tiny_models import byte_tokenizer, prose, tiny_model
+from tiny_models import byte_tokenizer, count_tokens, prose, tiny_model
 from tiny_tokenizers import KINDS, VOCABULARY, tiny_tokenizer
 
 TEXT = prose(12)
@@ -38,14 +39,6 @@ def stock_answer(model, tokenizer, prompt, **options):
 def known_tokens(model, tokenizer):
     model.generation_config.suppress_tokens = list(range(len(tokenizer), VOCABULARY)) or None
     return model
-
-
-def tokens_read(model):
-    counts = []
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].shape[1])
-    )
-    return counts
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -90,6 +83,7 @@ def test_special_tokens_that_a_user_spells_stay_text(kind):
         {"eos_token_id": list(range(1, 200)), "min_length": len(TEXT) + 14},
         {"use_cache": False},
         {"prefill_chunk_size": 4},
+        {"prompt_lookup_num_tokens": 3},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -176,9 +170,9 @@ def test_rope_that_depends_on_length_gives_the_whole_prompts_answer(kind, tokens
 
 def test_a_long_text_under_longrope_is_read_once_and_in_chunks():
     model = stretched_model("longrope")
-    counts = tokens_read(model)
+    counts = count_tokens(model)
     Context(model, byte_tokenizer(), "x" * 1499).ask("When?", 1)
-    assert max(counts) <= 512
+    assert max(counts) <= 1025  # The first must be long enough for the long frequencies.
     assert sum(counts) < 1600
 
 
@@ -208,7 +202,7 @@ def test_a_last_token_that_joins_the_blank_line_is_stored_and_taken_back(model, 
     tokenizer = tiny_tokenizer("joining")
     context = Context(model, tokenizer, TEXT, format="int4", **options)
     assert context.cache.get_seq_length() == len(tokenizer.encode(f"<s>user: {TEXT}"))
-    counts = tokens_read(model)
+    counts = count_tokens(model)
     context.ask("When?", 1)
     assert counts == [len(tokenizer.encode(".\n\nWhen?</s>\n<s>assistant:"))]
 
@@ -218,17 +212,17 @@ def test_a_template_that_tells_the_date_does_not_make_the_text_stale(model):
     template = tokenizer.chat_template
     tokenizer.chat_template = "Monday" + template
     context = Context(model, tokenizer, TEXT)
-    expected, counts = context.ask("When?", 1), tokens_read(model)
+    expected, counts = context.ask("When?", 1), count_tokens(model)
     tokenizer.chat_template = "Tuesday" + template
     assert context.ask("When?", 1) == expected
     assert sum(counts) < 30
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "lfm2"])
 def test_a_conversation_goes_on_whatever_is_done_to_its_turns(kind, model_type):
     tokenizer = tiny_tokenizer(kind)
-    model = known_tokens(tiny_model(model_type, vocab_size=VOCABULARY), tokenizer)
+    model = known_tokens(shrunken_model(model_type, vocab_size=VOCABULARY), tokenizer)
     context = Context(model, tokenizer, TEXT, system="Be brief.", format="exact")
     alone, conversation = context.ask("When?", 12), Conversation(context)
     edits = [
@@ -262,7 +256,7 @@ def test_a_turn_reads_only_what_is_new():
     conversation = Conversation(Context(model, byte_tokenizer(), prose(50), keep=0.25))
     for _ in range(5):
         conversation.ask("Which boat left first, and when?", 4)
-    counts = tokens_read(model)
+    counts = count_tokens(model)
     conversation.ask("Why?", 4)
     assert sum(counts) < 32
 
@@ -291,3 +285,24 @@ def test_a_conversation_says_when_the_model_is_full():
     conversation.turns = ["When?"]
     with pytest.raises(TypeError, match=r"turns\[0\] is 'When\?'"):
         conversation.ask("Why?")
+
+
+@pytest.mark.parametrize("policy", ["echo", "kvzip"])
+@pytest.mark.parametrize("model_type", ["falcon_h1", "gemma3n_text", "deepseek_v3", "qwen3_vl"])
+def test_any_family_is_evicted_stored_and_saved(tmp_path, model_type, policy):
+    model, tokenizer = shrunken_model(model_type), byte_tokenizer()
+    options = {"format": "int4", "keep": 0.25, "recent": 16, "policy": policy, "store": tmp_path}
+    first, counts = Context(model, tokenizer, TEXT, **options), count_tokens(model)
+    assert len(first.cache.sequences[0].read(1, 0)[0]) < 0.75 * len(TEXT)
+    Context(model, tokenizer, TEXT, **options).save(tmp_path / "a")
+    loaded = Context.load(model, tokenizer, tmp_path / "a")
+    assert loaded.ask("When?", 6) == first.ask("When?", 6)
+    assert sum(counts) < 40
+
+
+@pytest.mark.parametrize("policy", ["echo", "kvzip"])
+def test_a_window_that_holds_every_position_does_not_stop_keep(tmp_path, policy):
+    model, text = tiny_model("phi3", sliding_window=262144), prose(90)[:1999]
+    context = Context(model, byte_tokenizer(), text, keep=0.25, policy=policy, store=tmp_path)
+    sequence = context.cache.sequences[0]
+    assert sum(len(sequence.read(i, head)[0]) for i in range(2) for head in range(2)) == 4 * 500

@@ -130,3 +130,26 @@ def test_a_window_with_shifted_sinks_generates_past_the_trained_length():
     output = model.generate(random_ids(20), past_key_values=cache, **options)
     visible = torch.cat([output.sequences[:, :4], output.sequences[:, -29:-1]], dim=1)
     torch.testing.assert_close(output.logits[-1], model(visible).logits[:, -1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("window", [2048, 262144])
+def test_a_window_that_holds_every_position_does_not_stop_eviction(window):
+    model = tiny_model("phi3", sliding_window=window)
+    cache = TightCache(model, recent=16)
+    model(random_ids(2000), past_key_values=cache)
+    cache.evict(0.25)
+    assert mean_held(cache) == 500
+
+
+def test_a_window_that_was_left_out_cannot_be_passed():
+    model = tiny_model("mistral", sliding_window=64, max_position_embeddings=64)
+    with pytest.raises(ValueError, match=r"65 tokens pass layer 0's window.*window=64"):
+        model(random_ids(65), past_key_values=TightCache(model))
+
+
+def test_eviction_says_so_where_every_layer_has_a_window():
+    model = tiny_model("mistral")
+    with pytest.warns(UserWarning, match="nothing can be evicted"):
+        TightCache(model).evict(0.25)
+    with pytest.warns(UserWarning, match="nothing can be evicted"):
+        TightCache(model, budget=200)

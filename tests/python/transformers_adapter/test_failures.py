@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tightkv
+from shrunken_models import shrunken_model
 from tightkv.transformers import TightCache
 from tiny_models import random_ids, tiny_model
 
@@ -11,14 +12,6 @@ from tiny_models import random_ids, tiny_model
 @pytest.fixture
 def model():
     return tiny_model()
-
-
-@pytest.mark.parametrize("model_type", ["diffllama", "deepseek_v3", "qwen2_moe", "llama4_text"])
-def test_models_that_compute_on_the_cache_or_hide_their_pattern_are_refused(model_type):
-    with torch.device("meta"):
-        model = tiny_model(model_type)
-    with pytest.raises(ValueError, match=f"does not support '{model_type}'"):
-        TightCache(model)
 
 
 def test_a_supported_model_changed_to_compute_on_the_cache_is_refused(model):
@@ -80,6 +73,8 @@ def test_another_models_cache_is_refused(model, has_had_a_cache):
         ({"position_ids": torch.tensor([[0, 1, 2, 3]])}, "stored twice"),
         ({"position_ids": torch.tensor([[10, 11, 0, 1]])}, "packed sequences"),
         ({"output_attentions": True}, "never forms the attention weights"),
+        ({"max_length_q": 4}, "layer 0's attention is given 'max_length_q'"),
+        ({"position_bias": torch.zeros(1, 4, 4, 14)}, "given 'position_bias'"),
         ({"is_causal": False}, "always causal"),
     ],
 )
@@ -90,13 +85,6 @@ def test_arguments_that_cannot_be_honoured_are_refused(model, arguments, message
     with pytest.raises(ValueError, match=message):
         model(random_ids(4), past_key_values=cache, **arguments)
     assert (cache.get_seq_length(), cache.stats().bytes) == (10, before)
-
-
-def test_image_tokens_are_refused():
-    model = tiny_model("gemma3")
-    token_types = torch.tensor([[0, 1, 1, 1, 1, 0]])
-    with pytest.raises(ValueError, match="image tokens"):
-        model(random_ids(6), token_type_ids=token_types, past_key_values=TightCache(model))
 
 
 def test_attention_dropout_is_refused():
@@ -114,13 +102,13 @@ def test_a_forward_pass_needs_no_no_grad_but_a_backward_pass_is_refused():
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "falcon_h1"])
 @pytest.mark.parametrize(("cached", "new"), [(0, 10), (30, 1), (30, 300)])
 def test_an_interrupted_pass_is_undone(model_type, interruption, cached, new):
     def interrupt(*_):
         raise interruption
 
-    model, ids = tiny_model(model_type), random_ids(cached + new)
+    model, ids = shrunken_model(model_type), random_ids(cached + new)
     cache = TightCache(model, format="exact")
     if cached:
         model(ids[:, :cached], past_key_values=cache)
@@ -144,3 +132,39 @@ def test_running_out_of_memory_in_a_later_layer_undoes_the_earlier_ones(model):
         model(ids[:, 10:], past_key_values=cache)
     assert cache.stats().bytes <= before + 1024  # A list of pages may keep its capacity.
     assert [cache.sequences[0].length(layer) for layer in range(2)] == [10, 10]
+
+
+def fail(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "h2o", "echo"])
+@pytest.mark.parametrize("new", [1, 20, 150])
+@pytest.mark.parametrize("place", ["model.layers.1", "lm_head"])
+def test_an_interrupted_pass_leaves_no_scores_or_evictions(model, policy, new, place):
+    cache = TightCache(model, format="int4", policy=policy, budget=150, recent=8)
+    model(random_ids(200), past_key_values=cache)
+    before = cache.sequences[0].to_bytes()
+    with (
+        model.get_submodule(place).register_forward_pre_hook(fail),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        model(random_ids(new, seed=1), past_key_values=cache)
+    assert cache.sequences[0].to_bytes() == before
+
+
+def test_a_refused_generate_does_not_cut_the_cache_back(model):
+    cache = TightCache(model)
+    model(random_ids(50), past_key_values=cache)
+    before = cache.sequences[0].to_bytes()
+    with pytest.raises(ValueError, match="attention weights"):
+        model.generate(random_ids(9, seed=1), past_key_values=cache, output_attentions=True)
+    assert cache.sequences[0].to_bytes() == before
+
+
+def test_several_tokens_at_once_are_refused_where_the_model_would_forget_its_state():
+    model = shrunken_model("jamba")
+    cache = TightCache(model)
+    model(random_ids(10), past_key_values=cache)
+    with pytest.raises(ValueError, match=r"5 tokens.*a token at a time"):
+        model(random_ids(5), past_key_values=cache)

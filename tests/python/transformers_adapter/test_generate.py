@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 
+from shrunken_models import shrunken_model
 from tightkv.transformers import TightCache
 from tightkv.transformers._keyword import passing
-from tiny_models import random_ids, tiny_model
+from tiny_models import count_tokens, random_ids, tiny_model
 
 MODES = {
     "greedy": {},
@@ -87,13 +88,6 @@ def test_embeddings_can_stand_for_the_prompt(model):
     assert torch.equal(model.generate(past_key_values=cache, **options), expected)
 
 
-@pytest.mark.parametrize("mode", ["greedy", "several samples", "beams"])
-def test_a_second_turn_continues_from_the_cache(model, mode):
-    cache, conversation = after_one_turn(model)
-    expected = generate(model, conversation, **MODES[mode])
-    assert torch.equal(generate(model, conversation, cache, **MODES[mode]), expected)
-
-
 def test_a_second_turn_may_be_only_its_new_tokens_with_a_full_mask(model):
     cache, conversation = after_one_turn(model)
     seen = cache.get_seq_length()
@@ -120,33 +114,47 @@ def test_a_copy_of_a_cache_reuses_a_prompt_and_leaves_the_original(model):
     assert cache.get_seq_length() == seen
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda ids: ids[:, :35], "has 35 tokens, but the cache has already seen 35"),
-        (lambda ids: ids[:, 35:], "has 10 tokens, but the cache has already seen 35"),
-        (lambda ids: random_ids(50, seed=2), "token 0 of the input"),
-        (lambda ids: ids.index_fill(1, torch.tensor([7]), 256), "token 7 of the input is 256"),
-    ],
-    ids=["nothing new", "only the new tokens", "a longer new turn alone", "an edited past"],
-)
-def test_input_that_does_not_extend_the_cache_is_refused(change, message):
+@pytest.mark.parametrize("mode", [*MODES, "assistant"])
+@pytest.mark.parametrize("options", [{}, {"policy": "h2o"}], ids=str)
+def test_each_mode_goes_on_from_a_filled_cache(model, mode, options):
+    cache = TightCache(model, format="exact", **options)
+    conversation = torch.cat([generate(model, random_ids(20), cache), random_ids(9, seed=1)], 1)
+    how = MODES.get(mode) if mode in MODES else {"assistant_model": tiny_model(num_hidden_layers=1)}
+    expected, lengths = generate(model, conversation, **how), count_tokens(model)
+    assert torch.equal(generate(model, conversation, cache, **how), expected)
+    assert lengths[0] < 3 * 35
+
+
+def test_drafts_are_taken_back_from_a_recurrent_state():
+    model, ids = shrunken_model("lfm2"), random_ids(40).repeat(1, 2)
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this release of Transformers refuses drafts for such models")
+    found = generate(model, ids, TightCache(model, format="exact"), **MODES["prompt lookup"])
+    assert torch.equal(found, generate(model, ids))
+
+
+@pytest.mark.parametrize("model_type", ["falcon_h1", "qwen3_next"])
+@pytest.mark.parametrize("mode", ["beams", "several samples"])
+def test_beams_and_forks_carry_a_recurrent_state(model_type, mode):
+    model = shrunken_model(model_type)
+    cache, conversation = after_one_turn(model)
+    expected = generate(model, conversation, **MODES[mode])
+    for _ in range(2):
+        assert torch.equal(generate(model, conversation, cache.fork(), **MODES[mode]), expected)
+
+
+def test_a_checkpoint_saved_without_use_cache_gives_the_stock_tokens():
+    model, ids = tiny_model(use_cache=False), random_ids(20)
+    assert model.generation_config.use_cache is False
+    cache = TightCache(model, format="exact")
+    assert torch.equal(generate(model, ids, cache), generate(model, ids))
+    assert cache.get_seq_length() == 35
+
+
+def test_a_decoding_loop_of_ones_own_cannot_skip_tokens_that_differ():
     model = tiny_model()
-    cache, conversation = after_one_turn(model)
-    with pytest.raises(ValueError, match=message):
-        generate(model, change(conversation), cache)
-    assert torch.equal(generate(model, conversation, cache), generate(model, conversation))
-
-
-@pytest.mark.parametrize("mode", ["chunked prefill", "prompt lookup"])
-def test_a_mode_that_feeds_cached_tokens_again_never_stores_them_twice(model, mode):
-    # Whether these modes skip the cached tokens depends on the release of Transformers.
-    cache, conversation = after_one_turn(model)
-    refusal = "stored twice"
-    try:
-        actual = generate(model, conversation, cache, **MODES[mode])
-    except ValueError as error:
-        refusal = str(error)
-        actual = generate(model, conversation, cache)
-    assert "stored twice" in refusal
-    assert torch.equal(actual, generate(model, conversation))
+    cache, _ = after_one_turn(model)
+    with pytest.raises(ValueError, match="token 0 of the input"):
+        model.prepare_inputs_for_generation(
+            random_ids(40, seed=2), next_sequence_length=5, **passing(cache)
+        )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from shrunken_models import shrunken_model
 from tightkv.transformers import TightCache
 from tiny_models import random_ids, tiny_model
 
@@ -108,14 +109,26 @@ def test_a_crop_outside_the_cache_is_refused(cache, argument):
     assert cache.get_seq_length() == 400
 
 
-def test_a_crop_that_one_row_cannot_make_changes_no_row():
+@pytest.mark.parametrize("model_type", ["mistral", "lfm2"])
+def test_a_crop_past_a_window_or_a_recurrent_state_reads_again(model_type):
+    model, ids = shrunken_model(model_type), random_ids(600, rows=2)
+    cache = TightCache(model, format="exact")
+    mask = (torch.arange(600) >= torch.tensor([[190], [0]])).long()
+    model(ids, mask, past_key_values=cache)
+    cache.crop(-400)
+    assert [sequence.length() for sequence in cache.sequences] == [10, 200]
+    actual = model(ids[:, 200:205], mask[:, :205], past_key_values=cache).logits
+    expected = model(ids[:, :205], mask[:, :205]).logits[:, 200:]
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+def test_a_crop_that_would_need_embeddings_again_is_refused():
     model = tiny_model("mistral")
     cache = TightCache(model)
-    mask = (torch.arange(600) >= torch.tensor([[590], [0]])).long()
-    model(random_ids(600, rows=2), mask, past_key_values=cache)
-    with pytest.raises(ValueError, match="window"):
+    model(inputs_embeds=model.get_input_embeddings()(random_ids(600)), past_key_values=cache)
+    with pytest.raises(ValueError, match="images or embeddings; fork"):
         cache.crop(-400)
-    assert [sequence.length() for sequence in cache.sequences] == [10, 600]
+    assert cache.sequences[0].length() == 600
 
 
 def test_reset_leaves_nothing_and_takes_any_batch_afterwards(model, cache):

@@ -1,21 +1,21 @@
 """Saving a TightCache or a Context, and reusing prompts through a store."""
 
+import io
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import tightkv
-from tightkv.transformers import Context, ModelStore, TightCache
+from shrunken_models import shrunken_model
+from tightkv.transformers import Context, ModelStore, TightCache, _identity
 from tightkv.transformers._identity import model_identity
-from tiny_models import byte_tokenizer, prose, random_ids, tiny_model
-
-
-def count_tokens(model):
-    """A list that grows by the number of tokens in each forward pass."""
-    counts = []
-    embeddings = model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
-    return counts
+from tiny_models import byte_tokenizer, count_tokens, prose, random_ids, tiny_model
 
 
 def generate(model, ids, cache, **options):
@@ -121,8 +121,8 @@ def test_input_that_its_ids_do_not_describe_bypasses_the_store():
     cache = TightCache(model, store=store)
     output, _ = generate(model, ids, cache, position_ids=shifted)
     generate(model, output, cache)
-    ids[0, 5] = model.generation_config.pad_token_id
-    generate(model, ids, TightCache(model, store=store), attention_mask=None)
+    embeddings = model.get_input_embeddings()(ids)
+    model.generate(inputs_embeds=embeddings, past_key_values=TightCache(model, store=store))
     assert store.stats() == tightkv.PrefixStats(0, 0, 0, 0)
 
 
@@ -183,3 +183,177 @@ def test_a_store_for_other_settings_is_refused():
         TightCache(tiny_model(rms_norm_eps=1e-3), store=store)
     with pytest.raises(TypeError, match="ModelStore"):
         TightCache(model, store=tightkv.PrefixStore(tightkv.Cache(1, 1, 8)))
+
+
+def test_weights_are_hashed_only_for_a_snapshot_or_a_store(tmp_path, monkeypatch):
+    model, digest, hashed = tiny_model(), _identity.digest, []
+    monkeypatch.setattr(_identity, "digest", lambda data: hashed.append(1) or digest(data))
+    cache = TightCache(model)
+    generate(model, random_ids(20), cache)
+    cache.fork().sequences[0].read(0, 0)
+    assert not hashed
+    cache.sequences[0].fork().save(tmp_path / "row")
+    assert hashed
+    assert TightCache.load(model, tmp_path / "row").get_seq_length() == 25
+
+
+def test_a_cache_filled_by_other_weights_is_not_saved_under_the_new_ones(tmp_path):
+    model, ids = tiny_model(), random_ids(20)
+    cache = TightCache(model, format="exact")
+    generate(model, ids, cache)
+    model.model.layers[0].self_attn.k_proj.weight *= 2
+    with pytest.raises(ValueError, match="changed since it filled this cache"):
+        cache.save(tmp_path / "a")
+    assert_same_answer(generate(model, ids, cache), generate(model, ids, None))
+    cache.save(tmp_path / "a")
+
+
+def lora_model():
+    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(), config, adapter_name="a")
+    model.add_adapter("b", config)
+    return model.eval()
+
+
+@pytest.mark.parametrize("sharing", ["a directory", "a ModelStore", "one cache"])
+def test_each_adapter_gets_its_own_pages(tmp_path, sharing):
+    def check():
+        cache = first if sharing == "one cache" else TightCache(model, format="exact", store=store)
+        assert_same_answer(generate(model, ids, cache), generate(model, ids, None))
+
+    model, ids = lora_model(), random_ids(150)
+    store = ModelStore(model, format="exact") if sharing == "a ModelStore" else tmp_path
+    first = TightCache(model, format="exact", store=store)
+    for adapter in "aba":
+        model.set_adapter(adapter)
+        counts = count_tokens(model)
+        check()
+    assert counts[0] < 64
+    with model.disable_adapter():
+        check()
+
+
+@pytest.mark.parametrize("change", ["load_state_dict", "train"])
+def test_a_model_that_changes_after_its_cache_is_made_leaves_the_store_sound(tmp_path, change):
+    model, ids = tiny_model("gpt2", attn_pdrop=0), random_ids(150)
+    cache = TightCache(model, format="exact", store=tmp_path)
+    if change == "train":
+        model.train()
+    else:
+        model.load_state_dict({name: 1.5 * x for name, x in model.state_dict().items()})
+    generate(model, ids, cache)
+    later = tiny_model("gpt2", attn_pdrop=0)
+    found = generate(later, ids, TightCache(later, format="exact", store=tmp_path))
+    assert_same_answer(found, generate(later, ids, None))
+
+
+@pytest.mark.parametrize(
+    ("options", "how"),
+    [({"policy": "echo", "budget": 2048}, {}), ({}, {"prefill_chunk_size": 100})],
+)
+def test_each_turn_reuses_the_last_while_nothing_is_evicted(tmp_path, options, how):
+    model, ids = tiny_model(), random_ids(300)
+    for turn in range(3):
+        expected, counts = generate(model, ids, None), count_tokens(model)
+        cache = TightCache(model, format="exact", store=tmp_path, **options)
+        assert_same_answer(generate(model, ids, cache, **how), expected)
+        assert sum(counts) < 300 + 64 + 6
+        ids = torch.cat([expected[0], random_ids(300, seed=turn + 1)], dim=1)
+
+
+def test_a_system_prompt_is_stored_before_a_budget_evicts_from_it():
+    model, system = tiny_model(), random_ids(140)
+    store = ModelStore(model, policy="echo", budget=200, recent=16)
+    for seed in (1, 2):
+        cache = TightCache(model, store=store)
+        generate(model, torch.cat([system, random_ids(600, seed=seed)], dim=1), cache)
+        assert len(cache.sequences[0].read(0, 0)[0]) < 400
+    assert store.stats().hit_tokens == 132
+
+
+def test_salts_keep_prompts_apart():
+    model, ids = tiny_model(), random_ids(100)
+    store, hits = ModelStore(model), []
+    for salt in ["a", "b", "a"]:
+        generate(model, ids, TightCache(model, store=store, salt=salt))
+        hits.append(store.stats().hits)
+    assert hits == [0, 0, 1]
+    assert store.get(ids[0], salt="b").length() == 68
+    with pytest.raises(ValueError, match="no store"):
+        TightCache(model, salt="a")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "falcon_h1", "jamba"])
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_store_carries_a_recurrent_state(tmp_path, model_type, in_memory):
+    model = shrunken_model(model_type)
+    store = ModelStore(model, format="exact") if in_memory else tmp_path
+    ids = random_ids(137, rows=2)
+    mask = (torch.arange(137) >= torch.tensor([[0], [66]])).long()
+    expected, counts = generate(model, ids, None, attention_mask=mask), count_tokens(model)
+    for _ in range(2):
+        counts.clear()
+        cache = TightCache(model, format="exact", store=store)
+        assert_same_answer(generate(model, ids, cache, attention_mask=mask), expected)
+    assert sum(counts) == 5 + 3 + 2 * 5
+
+
+def test_a_recurrent_state_is_stored_where_prompts_part():
+    model, system = shrunken_model("lfm2"), random_ids(200)
+    store = ModelStore(model, format="exact")
+    for seed in (1, 2, 3):
+        ids = torch.cat([system, random_ids(100, seed=seed)], dim=1)
+        expected, counts = generate(model, ids, None), count_tokens(model)
+        assert_same_answer(generate(model, ids, TightCache(model, store=store)), expected)
+    assert sum(counts) == 300 - 196 + 5
+
+
+def through_torch(cache):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [through_torch, lambda cache: pickle.loads(pickle.dumps(cache))])
+@pytest.mark.parametrize("model_type", ["gemma2", "falcon_h1"])
+def test_a_pickled_cache_goes_on_as_the_original_does(tmp_path, clone, model_type):
+    model, ids = shrunken_model(model_type), random_ids(220, rows=2)
+    cache = TightCache(model, format="int4", policy="h2o", budget=150, store=tmp_path)
+    model(ids[:, :200], past_key_values=cache)
+    twin = clone(cache)
+    with pytest.raises(ValueError, match="pickled from another model"):
+        generate(shrunken_model(model_type, rms_norm_eps=0.1), ids, twin)
+    counts = count_tokens(model)
+    assert all(map(torch.equal, generate(model, ids, twin), generate(model, ids, cache)))
+    assert sum(counts) == 2 * 2 * 25
+
+
+FIRST_CACHES = """
+import pickle, sys, torch
+from pathlib import Path
+from tiny_models import random_ids, tiny_model
+from tightkv.transformers import TightCache
+
+folder, ids = Path(sys.argv[1]), random_ids(100, seed=1)
+makers = {
+    "llama": lambda: TightCache(model, format="exact", store=folder / "store"),
+    "olmo2": lambda: TightCache.load(model, folder / "saved"),
+    "granite": lambda: pickle.loads((folder / "pickled").read_bytes()),
+}
+for model_type, make in makers.items():
+    model = tiny_model(model_type)
+    expected = model.generate(ids, max_new_tokens=8)
+    assert torch.equal(model.generate(ids, past_key_values=make(), max_new_tokens=8), expected)
+"""
+
+
+def test_a_process_may_make_its_first_cache_inside_the_call_of_generate(tmp_path):
+    def filled(model):
+        model(random_ids(50), past_key_values=(cache := TightCache(model, format="exact")))
+        return cache
+
+    filled(tiny_model("olmo2")).save(tmp_path / "saved")
+    (tmp_path / "pickled").write_bytes(pickle.dumps(filled(tiny_model("granite"))))
+    folder = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", FIRST_CACHES, tmp_path], cwd=folder, check=True)
+    store = ModelStore(tiny_model(), tmp_path / "store", format="exact")
+    assert store.get(random_ids(100, seed=1)[0]).length() == 68

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tightkv._measure.quality.setting import Setting, float16_bytes
 from tightkv._measure.quality.thinning import Thinner
 from tightkv.transformers import TightCache
-from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._keyword import passing
+from tightkv.transformers._model import position_limit
 
 _WINDOW_SPACING = 3  # In window lengths, so that windows fall in different articles.
 

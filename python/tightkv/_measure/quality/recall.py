@@ -12,9 +12,9 @@ from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
 from tightkv._measure.quality.setting import Setting, float16_bytes
 from tightkv._measure.quality.thinning import Positions, Thinner, held_positions
 from tightkv.transformers import Context, TightCache
-from tightkv.transformers._architectures import position_limit
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._keyword import passing
+from tightkv.transformers._model import position_limit
 
 _QUOTE_TOKENS = 72
 _QUOTE_CUE = 12  # The first tokens of a quote only tell the model where it is.

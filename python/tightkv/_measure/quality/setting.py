@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 import tightkv
-from tightkv.transformers._architectures import cache_options
 from tightkv.transformers._cache import check_keep
+from tightkv.transformers._probe import layout_of
 from tightkv.transformers._replaying import replaying_policy
 
 
@@ -49,9 +49,11 @@ def full_cache(model: PreTrainedModel) -> Setting:
 
 def float16_bytes(model: PreTrainedModel, tokens: int) -> int:
     """The keys and values of a dense 16-bit cache, with nothing else counted."""
-    shape = cache_options(model, {})
-    held = sum(min(tokens, window or tokens) for window in shape["window"])
-    return int(2 * 2 * held * shape["kv_heads"] * shape["head_dim"])
+    total = 0
+    for layer in layout_of(model).attention:
+        width = layer.head_dim + (0 if layer.latent else layer.value_dim)  # A latent is both.
+        total += 2 * min(tokens, layer.window or tokens) * layer.kv_heads * width
+    return total
 
 
 def _parse_policy(text: str) -> tightkv.Policy:

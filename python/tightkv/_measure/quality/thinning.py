@@ -5,9 +5,9 @@ import numpy.typing as npt
 from transformers import PreTrainedModel
 
 from tightkv.transformers import TightCache
+from tightkv.transformers._batch import batch_of
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._kvzip import Scores
-from tightkv.transformers._layer import batch_of
 from tightkv.transformers._replaying import replaying_policy
 
 # [layer][head][token held]; empty for a layer with a window.

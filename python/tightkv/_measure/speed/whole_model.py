@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel, QuantizedCache
@@ -15,9 +16,11 @@ from tightkv.transformers._prefill import prefill as read_prompt
 _STEPS_PER_ROUND = 3
 
 
-def decoding(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
+def decoding(
+    model: PreTrainedModel, rounds: int, lengths: tuple[int, ...] = (16, 8000)
+) -> Iterator[list[Result]]:
     """The error is that of the first step's logits, against the stock cache's."""
-    for tokens in (16, 8000):
+    for tokens in lengths:
         with torch.no_grad():
             results = race("decoding", f"{tokens} tokens", _contestants(model, tokens), rounds)
         yield results
@@ -42,7 +45,9 @@ def prefill(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
 
 def _random_ids(model: PreTrainedModel, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (1, tokens), generator=generator)
+    return torch.randint(
+        model.config.get_text_config(decoder=True).vocab_size, (1, tokens), generator=generator
+    )
 
 
 def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
@@ -50,8 +55,9 @@ def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
     stock, tight = DynamicCache(config=model.config), TightCache(model, format="int4")
     for cache in (stock, tight):
         read_prompt(model, cache, ids[0].tolist())
+    stored: list[Any] = [x for x in stock.layers if getattr(x, "keys", None) is not None]
     caches: dict[str, tuple[Cache, int]] = {
-        "stock cache": (stock, sum(keys.nbytes + values.nbytes for keys, values, *_ in stock)),
+        "stock cache": (stock, sum(layer.keys.nbytes + layer.values.nbytes for layer in stored)),
         "tightkv int4": (tight, tight.stats().bytes),
     }
     if find_spec("optimum") is not None and find_spec("optimum.quanto") is not None:
@@ -61,7 +67,7 @@ def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
         caches["QuantizedCache int4"] = (quantized, 0)  # It does not tell its size.
 
     def step(cache: Cache) -> torch.Tensor:
-        logits: torch.Tensor = model(ids[:, :1], **passing(cache)).logits
+        logits: torch.Tensor = model(input_ids=ids[:, :1], **passing(cache)).logits
         return logits
 
     first = {name: step(cache) for name, (cache, _) in caches.items()}

@@ -1,0 +1,83 @@
+"""What a model's layers keep, and the settings of the core that follow from it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import tightkv
+from tightkv.transformers._layers import LayerKinds
+from tightkv.transformers._model import DTYPES
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """A layer that stores keys and values, and so is a layer of the core."""
+
+    index: int  # In the model.
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    window: int | None
+    chunked: bool  # The window is a chunk, which does not slide.
+    latent: bool  # It stores one vector a token, from which it expands all heads.
+    rope: tightkv.Rope | None  # None if no fixed turn describes its keys.
+    roll: int  # So many last channels are moved to the front, where the core's RoPE is.
+    shared: bool = False  # Later layers attend to its keys and values too.
+
+
+@dataclass(frozen=True)
+class Layout:
+    kinds: LayerKinds
+    attention: tuple[AttentionLayer, ...]
+    recurrent_shapes: Mapping[str, tuple[torch.Size, torch.dtype]]  # Of each tensor of a row.
+    dtype: torch.dtype
+    first_position: int
+    position_limit: int
+    rope_changes: str | None  # The type of a RoPE that changes with the prompt's length.
+    one_by_one: bool  # After the first pass, its recurrent layers are right only for lone tokens.
+
+    def core_options(
+        self, given: Mapping[str, Any], *, idle_windows: bool = False
+    ) -> dict[str, Any]:
+        """The keywords for `tightkv.Cache`: what the model implies, then `given`.
+
+        A window that holds all of the model's positions would only keep its layer from being
+        evicted, so it is left out, unless `idle_windows` asks for it.
+        """
+        layers, longest = self.attention, 2**63 if idle_windows else self.position_limit - 1
+        keeps_own_dtype = self.dtype == torch.bfloat16 or given.get("format") == "exact"
+        options = {
+            "layers": len(layers),
+            "kv_heads": [layer.kv_heads for layer in layers],
+            "head_dim": [layer.head_dim for layer in layers],
+            "value_dim": [layer.value_dim for layer in layers],
+            "window": [x.window if x.window and x.window <= longest else None for x in layers],
+            "dtype": DTYPES[self.dtype] if keeps_own_dtype else "float16",
+            "rope": [layer.rope for layer in layers],
+            **given,
+        }
+        self._check_rope(options)
+        return options
+
+    def _check_rope(self, options: Mapping[str, Any]) -> None:
+        """Says why RoPE is unknown, if the settings work with it and not without."""
+        unknown = [i for i, rope in enumerate(per_layer(options, "rope")) if rope is None]
+        if not unknown:
+            return
+        tightkv.Cache(**{**options, "rope": tightkv.Rope.none()})
+        try:
+            tightkv.Cache(**options)
+        except ValueError as error:
+            raise ValueError(f"{error}. {self.why_no_rope(unknown[0])}") from None
+
+    def why_no_rope(self, layer: int) -> str:
+        if self.rope_changes:
+            return f"The model has {self.rope_changes!r} RoPE, which changes with length"
+        return f"Layer {self.attention[layer].index}'s keys follow no RoPE that can be verified"
+
+
+def per_layer(options: Mapping[str, Any], name: str) -> list[Any]:
+    value = options.get(name)
+    return list(value) if isinstance(value, Iterable) else [value] * options["layers"]

@@ -1,0 +1,188 @@
+"""Runs a forward pass on a batch, so that all of it counts or none."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from tightkv.transformers._attention import check_fixed
+from tightkv.transformers._batch import Batch
+from tightkv.transformers._forward_pass import ForwardPass
+from tightkv.transformers._identity import glance
+from tightkv.transformers._layers import make_layers, recurrent_state
+from tightkv.transformers._lengths import rope_stage
+from tightkv.transformers._media import TOKEN_TYPES, mark_media, media_in
+from tightkv.transformers._model import input_names
+from tightkv.transformers._routing import Function, attending_with
+from tightkv.transformers._rows import Rows
+from tightkv.transformers._tokens import (
+    PADDING,
+    Counts,
+    Tokens,
+    counted_positions,
+    has_inner_padding,
+    input_tokens,
+    mark_padding,
+    next_positions,
+)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run_pass(
+    batch: Batch, forward: Function, model: PreTrainedModel, *args: Any, **kwargs: Any
+) -> Any:
+    with batch.lock:
+        if batch.current is not None:  # The model, in a pass, calls its base.
+            return forward(model, *args, **kwargs)
+        batch.claim(model)
+        inputs = dict(zip(input_names(model), args, strict=False), **kwargs)
+        return _run(batch, forward, model, inputs | {"use_cache": True})
+
+
+def _run(batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
+    for name in ("output_attentions", "is_causal"):
+        check_fixed(name, inputs.get(name, getattr(model.config, name, None)))
+    before, tokens = batch.rows, input_tokens(inputs)
+    count, columns = tokens.shape
+    if batch.layout.one_by_one and columns > 1 and before.seen:
+        raise ValueError(
+            f"the input has {columns} tokens, but this {model.config.model_type!r} model forgets "
+            "its recurrent state unless it goes on a token at a time; do so, or use generate() "
+            "without an assistant or prompt lookup"
+        )
+    # Truncation can take one token back, but not what it scored or evicted.
+    in_place = columns == 1 and not batch.scores_or_evicts and count == len(before.sequences)
+    rows = before if in_place else _forks(batch, count)
+    mark_padding(tokens, rows.history, inputs.get("attention_mask"))
+    if batch.prompt is None:
+        mark_media(model, tokens, inputs)
+    elif rows.seen < batch.prompt.shape[1]:
+        known = batch.prompt[:, rows.seen :][:, :columns]
+        tokens[:, : known.shape[1]] = known
+    held = rows.lengths()
+    lengths = held + (tokens != PADDING).sum(1)
+    _check_length(batch, int(lengths.max()))
+    offsets = _offsets(batch, model, rows, tokens, inputs)
+    weights = _weights(batch, rows, columns)
+
+    has_more = columns > 1 and (
+        any(inputs.get(x) is not None for x in TOKEN_TYPES) or media_in(inputs)
+    )
+    current = ForwardPass(
+        batch.core,
+        batch.layout,
+        rows.sequences,
+        tokens,
+        inputs=input_names(model),
+        reads_masks=bool(has_more),
+        observer=batch.observer,
+    )
+    randomness = torch.get_rng_state() if batch.store is not None or model.training else None
+    if batch.layout.recurrent_shapes:
+        batch.layers[:] = make_layers(batch, batch.layout.kinds, rows.recurrent)
+    try:
+        batch.rows, batch.current = rows, current
+        with attending_with(current.attend):
+            output = forward(model, **inputs)
+        current.check_finished()
+    except BaseException:
+        batch.rows = before
+        for sequence, length in zip(rows.sequences, held, strict=True) if in_place else ():
+            sequence.truncate(length)
+        raise
+    finally:
+        batch.current = None
+
+    if offsets is None:
+        offsets = np.resize(model.base_model.rope_deltas.numpy(), count)  # type: ignore[operator]
+    stage = rope_stage(model.config, (lengths + offsets).max()) if batch.layout.rope_changes else 0
+    history = np.concatenate([rows.history, tokens], axis=1)
+    repeatable = not (
+        current.text_saw_later_tokens
+        or _used_dropout(model, randomness)
+        or (batch.layout.recurrent_shapes and has_inner_padding(history))  # It changes the state.
+    )
+    batch.rows = Rows(
+        rows.sequences,
+        history,
+        offsets,
+        recurrent_state(batch.layers) if batch.layout.recurrent_shapes else {},
+        weights,
+        stage if repeatable and (not rows.seen or rows.stage == stage) else None,
+    )
+    batch.undo = None
+    if batch.drafting:
+        batch.before_draft = None if in_place else before
+    elif columns > 1 and not _ends_prompt_of_hybrid(batch):
+        batch.keep_checkpoint()
+    return output
+
+
+def _forks(batch: Batch, count: int) -> Rows:
+    """Each row is repeated in place, as `generate` repeats its input for beams."""
+    held = len(batch.rows.sequences)
+    if not held:
+        return batch.blank(count)
+    if count % held:
+        raise ValueError(
+            f"the input has {count} rows, expected the cache's {held} or a multiple of that; "
+            "call batch_select_indices() or reset()"
+        )
+    forks = batch.rows.fork()
+    return forks if count == held else forks.select(np.repeat(range(held), count // held).tolist())
+
+
+def _offsets(
+    batch: Batch, model: PreTrainedModel, rows: Rows, tokens: Tokens, inputs: dict[str, Any]
+) -> Counts | None:
+    """Those of the rows after the pass; None if the model is about to work them out."""
+    positions = inputs.get("position_ids")
+    held = rows.lengths()
+    lengths: Counts = held + (tokens != PADDING).sum(1)
+    # Such a model remembers how far images moved the positions, but for its last caller only.
+    remembers = positions is None and hasattr(model.base_model, "rope_deltas")
+    if remembers and media_in(inputs):
+        return None
+    if rows.seen and (remembers or (positions is not None and batch.counts_positions)):
+        inputs["position_ids"] = counted_positions(tokens, held + rows.offsets)
+        return rows.offsets
+    if positions is None:
+        following = np.full_like(held, batch.layout.first_position + rows.seen + tokens.shape[1])
+        return following - lengths
+    following = next_positions(positions, tokens, held + rows.offsets.clip(max=0))
+    return np.where(lengths > held, following - lengths, rows.offsets)
+
+
+def _weights(batch: Batch, rows: Rows, columns: int) -> object:
+    """A glance takes milliseconds, so a lone token counts on the checks before and after it."""
+    if batch.prompt is not None:
+        now = batch.weights
+    else:
+        now = rows.weights if columns == 1 and rows.seen else glance(batch.model)
+    return now if not rows.seen or now is rows.weights or now == rows.weights else None
+
+
+def _used_dropout(model: PreTrainedModel, randomness: torch.Tensor | None) -> bool:
+    if randomness is None or torch.equal(randomness, torch.get_rng_state()):
+        return False
+    return any(module.training for module in model.modules())  # Else another thread drew.
+
+
+def _ends_prompt_of_hybrid(batch: Batch) -> bool:
+    """`generate` has kept a checkpoint a little earlier, from which it can answer again."""
+    ends_prompt = batch.prompt is not None and batch.seen == batch.prompt.shape[1]
+    return ends_prompt and bool(batch.rows.recurrent) and bool(batch.checkpoints)
+
+
+def _check_length(batch: Batch, length: int) -> None:
+    if length <= batch.layout.position_limit:
+        return
+    for layer, window in zip(batch.layout.attention, batch.windows, strict=True):
+        idle = window is None and layer.window and layer.window >= batch.layout.position_limit
+        if idle and not layer.chunked and length > (layer.window or 0):
+            raise ValueError(
+                f"{length:,} tokens pass layer {layer.index}'s window of {layer.window:,}, which "
+                "the cache left out since the model was trained on no more; shorten the input, or "
+                f"make the cache with window={layer.window}"
+            )
