@@ -4,7 +4,6 @@
 #include "bindings.h"
 #include "formats/format.h"
 #include "formats/page.h"
-#include "lanes/cut.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
 
@@ -26,7 +25,6 @@ NB_MODULE(_core, module) {
   module.attr("DEFAULT_FORMAT") = tightkv::detail::info_of(defaults.format).name;
   module.attr("DEFAULT_RECENT") = defaults.recent;
   module.attr("PAGE_TOKENS") = tightkv::detail::kPageTokens;
-  module.attr("ROLLBACK_REACH") = tightkv::detail::kRollbackReach;
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);
   tightkv::python::bind_storage(module);

@@ -10,7 +10,6 @@ FORMATS: tuple[str, ...]
 DEFAULT_FORMAT: str
 DEFAULT_RECENT: int
 PAGE_TOKENS: int
-ROLLBACK_REACH: int
 
 # scale, softcap, sink_logits, causal, chunk and threads.
 _Keywords: TypeAlias = tuple[

@@ -2,6 +2,10 @@
 
 import argparse
 
+from tightkv._core import DEFAULT_RECENT
+
+RECENT_HELP = f"newest tokens kept exact (default: {DEFAULT_RECENT})"
+
 
 def add_model_arguments(
     parser: argparse.ArgumentParser,

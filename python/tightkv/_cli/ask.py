@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
-from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import RECENT_HELP, add_model_arguments, count, fraction, positive
 from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_questions
 from tightkv._cli._readers import read_files
 from tightkv._cli._terminal import note
 from tightkv._cli._typing import take_input_from_terminal, typed_questions
-from tightkv._core import FORMATS
+from tightkv._core import DEFAULT_RECENT, FORMATS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, default="int4", help="(default: %(default)s)")
     add("--keep", type=fraction, help="fraction of tokens (default: all, or 0.25 with --policy)")
     add("--policy", help="what chooses those tokens (default: echo, or keydiff without RoPE)")
-    add("--recent", type=count, default=128, help="newest tokens kept exact (default: %(default)s)")
+    add("--recent", type=count, default=DEFAULT_RECENT, help=RECENT_HELP)
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
     add("--no-store", action="store_true", help="neither use nor add to the 2 GB of documents kept")
 

@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightkv._cli._arguments import add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import RECENT_HELP, add_model_arguments, count, fraction, positive
 from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep", nargs="+", type=fraction, default=[1.0], help="fractions of tokens" + _DEFAULT)
     add("--policy", nargs="+", help="such as kvzip or echo:ahead=64 (default: as for ask)")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
-    add("--recent", type=count, metavar="N", help="newest tokens kept exact (default: 128)")
+    add("--recent", type=count, metavar="N", help=RECENT_HELP)
     add("--sinks", type=count, metavar="N", help="first tokens kept exact (default: 4)")
 
     add = parser.add_argument_group("KL").add_argument

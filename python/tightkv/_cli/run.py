@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tightkv import _plugin
-from tightkv._cli._arguments import count
-from tightkv._core import FORMATS
+from tightkv._cli._arguments import RECENT_HELP, count
+from tightkv._core import DEFAULT_FORMAT, FORMATS
 
 # The statuses that a shell gives.
 _NOT_EXECUTABLE = 126
@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"A setting that is not given comes from {', '.join(_plugin.VARIABLES.values())}."
     )
     add = parser.add_argument
-    add("--format", choices=FORMATS, help="(default: int8)")
+    add("--format", choices=FORMATS, help=f"(default: {DEFAULT_FORMAT})")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
-    add("--recent", type=count, metavar="N", help="newest tokens kept exact (default: 128)")
+    add("--recent", type=count, metavar="N", help=RECENT_HELP)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
 
 

@@ -7,9 +7,7 @@ import numpy as np
 
 import tightkv
 from tightkv._cli._arguments import positive
-from tightkv._core import FORMATS
-
-_PAGE = 64
+from tightkv._core import FORMATS, PAGE_TOKENS
 
 # Beyond its window and this many tokens more, every page of tokens adds the same bytes to a head.
 _SETTLED = 512
@@ -65,11 +63,12 @@ def _head_bytes(format: str, head_dim: int, value_dim: int, window: int | None, 
 
     def bytes_after(count: int) -> int:
         k, v = (np.broadcast_to(np.float16(0), (count, 1, dim)) for dim in (head_dim, value_dim))
-        sequence.append(0, k[:-_PAGE], v[:-_PAGE])
-        sequence.attend(0, k[-_PAGE:], k[-_PAGE:], v[-_PAGE:])  # Queries leave their moments.
+        sequence.append(0, k[:-PAGE_TOKENS], v[:-PAGE_TOKENS])
+        k, v = k[-PAGE_TOKENS:], v[-PAGE_TOKENS:]
+        sequence.attend(0, k, k, v)  # Queries leave their moments.
         return cache.stats().bytes
 
     settled = _SETTLED + (window if window and window < tokens else 0)
-    pages_left_out = max(tokens - settled, 0) // _PAGE
-    short = bytes_after(tokens - pages_left_out * _PAGE)
-    return short + pages_left_out * (bytes_after(_PAGE) - short)
+    pages_left_out = max(tokens - settled, 0) // PAGE_TOKENS
+    short = bytes_after(tokens - pages_left_out * PAGE_TOKENS)
+    return short + pages_left_out * (bytes_after(PAGE_TOKENS) - short)

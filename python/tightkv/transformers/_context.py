@@ -1,6 +1,5 @@
 """Context: a document that is read once, compressed, and then asked any number of questions."""
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
+from tightkv._core import DEFAULT_RECENT
 from tightkv._snapshot_settings import saved_keywords
 from tightkv.transformers._answering import MAX_NEW_TOKENS, WithoutDocument, generate_keywords
 from tightkv.transformers._batch import batch_of
@@ -31,8 +31,6 @@ from tightkv.transformers._replaying import eviction_salt, replaying_policy
 from tightkv.transformers._reuse import read
 from tightkv.transformers._store import ModelStore, StoreArgument, given_options
 from tightkv.transformers._tokens import common_length
-
-_DEFAULT_RECENT = inspect.signature(tightkv.Cache).parameters["recent"].default
 
 
 class Context:
@@ -78,7 +76,7 @@ class Context:
         self._opening: Opening | None = opening
         # Stores know a text by all of its tokens, but a recurrent layer cannot take one back.
         tokens = opening.settled if layout_of(model).recurrent_shapes else opening.tokens
-        keep = safe_keep(keep, len(tokens), options.get("recent", _DEFAULT_RECENT))
+        keep = safe_keep(keep, len(tokens), options.get("recent", DEFAULT_RECENT))
         replaying = replaying if keep else None
         readings = 2 if replaying else 1
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
+from tightkv._core import PAGE_TOKENS
 from tightkv.transformers._batch import batch_of, find_batch
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._model import input_names
-from tightkv.transformers._store import PAGE
 from tightkv.transformers._tokens import MEDIA, PADDING, Tokens, counted_positions
 
 # Called with the tokens done so far and their total.
@@ -79,7 +79,7 @@ def stops(
         stage = rope_stage(batch.model.config, len(prompt))
         wanted, least = {*wanted, stage}, max(stage, *media[-1:], *padding[-1:], 0)
         if batch.layout.one_by_one:
-            first = start or min((x for x in more if x > end - PAGE), default=end)
+            first = start or min((x for x in more if x > end - PAGE_TOKENS), default=end)
             wanted = set(range(first, end + 1))
     return sorted(x for x in wanted if x > start and min(least, len(prompt)) <= x <= end)
 

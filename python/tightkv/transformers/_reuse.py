@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
+from tightkv._core import PAGE_TOKENS
 from tightkv.transformers._batch import Batch, batch_of
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._prefill import CHUNK, Progress, Prompt, feed, prefill, stops, text_prompt
 from tightkv.transformers._rows import Rows, join_rows
-from tightkv.transformers._store import PAGE
 from tightkv.transformers._tokens import EMBEDDING, MEDIA, PADDING, Tokens
 
 
@@ -66,11 +66,11 @@ def read_ahead(
     if store is not None:
         # Pages must be stored before a window or a budget frees them, and a recurrent state where
         # a page ends, if a shorter prefix is to be a hit.
-        chunk = min(chunk or CHUNK, max(min([CHUNK, *filter(None, batch.windows)]), PAGE))
+        chunk = min(chunk or CHUNK, max(min([CHUNK, *filter(None, batch.windows)]), PAGE_TOKENS))
         more += [budget or 0]
         if batch.layout.recurrent_shapes:
-            ends = range(store._first_page, end + 1, PAGE)
-            more, chunk = [*more, shared, *ends[:: chunk // PAGE or 1][1:], *ends[-1:]], None
+            ends = range(store._first_page, end + 1, PAGE_TOKENS)
+            more, chunk = [*more, shared, *ends[:: chunk // PAGE_TOKENS or 1][1:], *ends[-1:]], None
     stores_each = bool(any(batch.windows) or budget or batch.layout.recurrent_shapes)
     for stop in stops(cache, prompt, end, chunk or len(prompt), more):
         feed(model, cache, prompt, stop)

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 import tightkv
+from tightkv._core import PAGE_TOKENS
 from tightkv._prefix_store import DEFAULT_MAX_BYTES, DEFAULT_TIMEOUT
 from tightkv.transformers._identity import bytes_digest, glance, model_identity
 from tightkv.transformers._layers import RecurrentState
@@ -21,7 +22,6 @@ from tightkv.transformers._probe import layout_of
 from tightkv.transformers._rows import Rows
 from tightkv.transformers._tokens import PADDING, Tokens
 
-PAGE = 64
 _STATE_WIDTH = 1024  # A recurrent state is stored as the keys and values of one head so wide.
 
 
@@ -92,7 +92,7 @@ class ModelStore(tightkv.PrefixStore):
         windows, sinks = (per_layer(self._options, name) for name in ("window", "sinks"))
         layer = windows.index(None) if None in windows else 0
         default = 0 if windows[layer] else 4
-        self._first_page = (default if sinks[layer] is None else sinks[layer]) % PAGE
+        self._first_page = (default if sinks[layer] is None else sinks[layer]) % PAGE_TOKENS
         self._states = None
         if self._layout.recurrent_shapes:
             incidental = ("rope", "threads", "max_bytes")
@@ -156,7 +156,7 @@ class ModelStore(tightkv.PrefixStore):
         """A hit, and how many tokens have pages: more, if no recurrent state was stored there."""
         sequence = self.get([*tokens, 0], salt=salt)  # The last of ours needs no logits.
         shared = sequence.length()
-        for length in range(shared, 0, -PAGE):
+        for length in range(shared, 0, -PAGE_TOKENS):
             if (state := self._state(tokens[:length], salt, whole=False)) is not None:
                 if length < shared:
                     sequence = self.get(tokens[: length + 1], salt=salt)

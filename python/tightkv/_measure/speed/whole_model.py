@@ -11,16 +11,17 @@ from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
 from tightkv.transformers._context import default_policy
 from tightkv.transformers._keyword import passing
+from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import prefill as read_prompt
 
 _STEPS_PER_ROUND = 3
 
 
 def decoding(
-    model: PreTrainedModel, rounds: int, lengths: tuple[int, ...] = (16, 8000)
+    model: PreTrainedModel, rounds: int, lengths: tuple[int, ...] = ()
 ) -> Iterator[list[Result]]:
     """The error is that of the first step's logits, against the stock cache's."""
-    for tokens in lengths:
+    for tokens in lengths or (16, 16_000 if position_limit(model) >= 2**14 else 8000):
         with torch.no_grad():
             results = race("decoding", f"{tokens} tokens", _contestants(model, tokens), rounds)
         yield results
