@@ -147,8 +147,6 @@ def _common_start(model: PreTrainedModel, batch: Batch, prompt: Prompt) -> Rows:
     if not unreadable.any():
         stage = rope_stage(model.config, len(prompt))
         candidates = [x for x in candidates if x.stage == stage and x.weights == batch.weights]
-        if batch.layout.recurrent_shapes and has_inner_padding(tokens):  # It changes the state.
-            candidates = [x for x in candidates if np.array_equal(x.history, tokens[:, : x.seen])]
     start = batch.longest_start(tokens[:, :-1], candidates)
     if unreadable[:, start.seen :].any():
         raise ValueError(

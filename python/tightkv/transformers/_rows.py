@@ -75,7 +75,13 @@ class Rows:
             columns = min([columns, *np.flatnonzero(real[row])[max(common) :][:1]])
         if self.recurrent:
             whole = real[:, :columns].cumsum(1) == self.lengths()[sources, None]
-            columns = np.flatnonzero(whole.all(0)).max(initial=-1) + 1
+            # Padding after a token changes the state, so it must be the same on both sides.
+            own_rows = _without_left_padding(self.history[sources])
+            ends = np.flatnonzero(whole.all(0)) + 1
+            columns = max(
+                (end for end in ends if _without_left_padding(prompt[:, :end]) == own_rows),
+                default=0,
+            )
         lengths = real[:, :columns].sum(1)
         cuts_media = any(
             (held[i][n:] <= MEDIA).any() for i, n in zip(sources, lengths, strict=True)
@@ -89,6 +95,10 @@ class Rows:
         except ValueError:
             return None
         return replace(start, history=prompt[:, :columns])
+
+
+def _without_left_padding(tokens: Tokens) -> list[bytes]:
+    return [row[np.logical_or.accumulate(row != PADDING)].tobytes() for row in tokens]
 
 
 def join_rows(parts: list[Rows], history: Tokens) -> Rows:
