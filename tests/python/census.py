@@ -1,11 +1,12 @@
 """Tries TightCache on a tiny random model of every type that Transformers has, or of those named.
 
-    python tests/python/census.py [TYPE ...]
+    python tests/python/census.py [--attention sdpa] [TYPE ...]
 
 Each is served, refused, wrong, or left out because the stock model does not build or run so small.
 The exit status is 1 if one is wrong.
 """
 
+import argparse
 import copy
 import sys
 import tempfile
@@ -112,9 +113,9 @@ def families(model):
     return " ".join(name for name, has in features.items() if has) or "plain"
 
 
-def verdict(model_type):
+def verdict(model_type, attention="eager"):
     try:
-        model = shrunken_model(model_type)
+        model = shrunken_model(model_type, attention=attention)
         turns = stock_turns(model)
         long_answer = answer(model, random_ids(150))
         assert all(turn[2][1].isfinite().all() for turn in turns), "its logits are not finite"
@@ -130,6 +131,8 @@ def verdict(model_type):
         check_rope(model)
         check_shapes_without_weights(model)
     except Exception as error:
+        if isinstance(error, ValueError) and str(error).endswith("use a stock cache"):
+            return "refused", str(error)
         return "wrong", f"{traceback.extract_tb(error.__traceback__)[1].name}: {error!r}"
     return "served", families(model)
 
@@ -137,9 +140,12 @@ def verdict(model_type):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    counts = Counter()
-    for name in sys.argv[1:] or sorted(CLASSES):
-        result, detail = verdict(name)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
+    parser.add_argument("types", nargs="*", default=sorted(CLASSES))
+    arguments, counts = parser.parse_args(), Counter()
+    for name in arguments.types:
+        result, detail = verdict(name, arguments.attention)
         counts[result] += 1
         print(f"{name:<32}{result:<10}{detail:.200}", flush=True)
     print(f"Transformers {transformers.__version__}:", dict(counts))

@@ -95,6 +95,8 @@ class ForwardPass:
         check_arguments(layer.index, options, self._inputs)
         if not layer.latent and not (_same(key, stored[0]) and _same(value, stored[1])):
             self._refuse(layer.index)
+        if not getattr(module, "is_causal", True) and stock is not eager and before is None:
+            self._check_has_mask(layer, attention_mask)
 
         queries, keys, values, to_values = core_tensors(layer, module, query, stored)
         scale = options.get("scaling") or query.shape[-1] ** -0.5
@@ -187,6 +189,16 @@ class ForwardPass:
             self.text_saw_later_tokens |= bool(beyond[is_text].any())
             self._beyond[id(mask)] = mask, beyond if beyond.any() else None
         return self._beyond[id(mask)][1]
+
+    def _check_has_mask(self, layer: AttentionLayer, mask: torch.Tensor | None) -> None:
+        """sdpa leaves out the mask of a plain first pass, and goes by the layer's `is_causal`."""
+        is_first = not any(row.length(self._done) for row in self._sequences)
+        is_plain = not self._padded and (mask is None or not self.reads_masks)
+        if is_first and is_plain and self._tokens.shape[1] > 1:
+            raise ValueError(
+                f"layer {layer.index} is not causal under sdpa, and this input has no mask to say "
+                "what each token sees; pass the processor's token_type_ids, or use a stock cache"
+            )
 
     def _pack(self, states: torch.Tensor) -> torch.Tensor:
         """[rows, heads, new tokens, dim] to [real tokens, heads, dim]; a view where possible."""

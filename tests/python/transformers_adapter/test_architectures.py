@@ -97,6 +97,14 @@ def test_what_cannot_be_served_is_refused_with_the_reason(model_type, reason):
         TightCache(shrunken_model(model_type))
 
 
+def test_a_prompt_that_sdpa_would_read_both_ways_without_a_mask_is_refused():
+    model = shrunken_model("paligemma", attention="sdpa")
+    cache = TightCache(model)
+    with pytest.raises(ValueError, match=r"layer 0 is not causal under sdpa.*token_type_ids"):
+        census.answer(model, random_ids(20), cache=cache)
+    assert cache.get_seq_length() == 0
+
+
 def test_a_model_whose_own_attention_function_differs_is_refused(monkeypatch):
     def sharper(module, query, *args, **kwargs):
         return eager(module, 2 * query, *args, **kwargs)

@@ -55,9 +55,14 @@ def see(model, ids, seeds, cache=None, mask=None, **options):
     return answer(model, ids, mask, cache, suppress_tokens=[IMAGE], **inputs, **options)
 
 
+@pytest.fixture(params=["eager", "sdpa"])
+def attention(request):
+    return request.param
+
+
 @pytest.fixture(params=MODEL_TYPES)
-def model(request):
-    return shrunken_model(request.param)
+def model(request, attention):
+    return shrunken_model(request.param, attention=attention)
 
 
 def test_a_padded_chat_about_images_gives_the_stock_logits_after_save_and_load(tmp_path, model):
