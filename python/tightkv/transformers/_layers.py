@@ -112,8 +112,8 @@ def make_layers(keeper: Keeper, kinds: LayerKinds, state: RecurrentState) -> lis
         else:
             layers.append(RecurrentLayer(keeper, states))
     for name, tensor in state.items():
-        index, part, number = name.split(".")
-        getattr(layers[int(index)], f"update_{part}_state")(tensor, int(number))
+        layer, part, number = name.split(".")
+        getattr(layers[int(layer)], f"update_{part}_state")(tensor, int(number))
     return layers
 
 
