@@ -31,6 +31,9 @@ inline void unpack_rows(const SideView& view, Side side, float* rows) {
 void decode(const PageView& page, Side side, float* rows) {
   const SideView& view = side_of(page, side);
   if (view.bits == 0) return decode_exact(page, side, rows);
+  // The codes are read with a stride, so that each line would otherwise be waited for in turn.
+  const Index bytes = Index{view.width} * kPageTokens * view.bits / 8;
+  for (Index at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(view.matrix + at);
   unpack_rows(view, side, rows);
   for (int slot = page.start; slot < page.stop(); ++slot) {
     float* row = rows + Index{slot} * view.width;
@@ -40,11 +43,11 @@ void decode(const PageView& page, Side side, float* rows) {
     for (int i = 0; i < view.width; i += kLanes) {
       store(row + i, mul_add(load(row + i), scale, load_as<DType::kBFloat16>(anchor + i) * gain));
     }
-    unrotate<Shape::kRow>(as_vectors(row), view.width, 1 / kHeadroom);
-    // Rounding can carry a value at the very end of float's range past it.
-    constexpr float kLargest = std::numeric_limits<float>::max();
-    for (int i = 0; i < view.width; i += kLanes) {
-      store(row + i, clamp(load(row + i), -kLargest, kLargest));
-    }
   }
+  Floats* held = as_vectors(rows + Index{page.start} * view.width);
+  unrotate_rows(held, page.count, view.width, 1 / kHeadroom);
+  // Rounding can carry a value at the very end of float's range past it.
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  const Index vectors = Index{page.count} * view.width / kLanes;
+  for (Index i = 0; i < vectors; ++i) held[i] = clamp(held[i], -kLargest, kLargest);
 }

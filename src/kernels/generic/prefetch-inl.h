@@ -1,3 +1,5 @@
+constexpr Index kCacheLine = 64;
+
 /// Fetches the next page while this one is worked on. A burst would stall on the core's few miss
 /// buffers and then leave memory idle, so every inner loop calls `tick`, and the page's lines are
 /// spread over as many ticks as the last page took.
@@ -15,18 +17,17 @@ class Prefetcher {
     ++ticks_;
     const std::byte* line = next_;
     const std::byte* stop = line + std::min(quota_, end_ - line);
-    for (; line < stop; line += kLine) __builtin_prefetch(line, 0, 2);
+    for (; line < stop; line += kCacheLine) __builtin_prefetch(line, 0, 2);
     next_ = stop;
   }
 
  private:
-  static constexpr Index kLine = 64;
   static constexpr Index kTypicalTicks = 16;
 
   TIGHTKV_INLINE void aim(const std::byte* data, Index bytes) {
     next_ = data;
     end_ = data + bytes;
-    quota_ = round_up(ceil_div(bytes, ticks_ > 1 ? ticks_ : kTypicalTicks), kLine);
+    quota_ = round_up(ceil_div(bytes, ticks_ > 1 ? ticks_ : kTypicalTicks), kCacheLine);
     ticks_ = 0;
   }
 

@@ -33,13 +33,14 @@ struct Unchanged {
 };
 
 /// The Hadamard transform across `count` vectors, in as few passes over memory as registers allow.
+/// So many `transforms` follow each other in `x`.
 template <int kRadix = std::max(kLanes, 8), class Prepare>
-void butterflies(Floats* x, Index count, Index step, const Prepare& prepare) {
+void butterflies(Floats* x, Index count, Index step, const Prepare& prepare, Index transforms = 1) {
   if constexpr (kRadix > 1) {
-    if (step * kRadix > count) return butterflies<kRadix / 2>(x, count, step, prepare);
+    if (step * kRadix > count) return butterflies<kRadix / 2>(x, count, step, prepare, transforms);
   }
-  butterfly_pass<kRadix>(x, count, step, prepare);
-  if (step * kRadix < count) butterflies(x, count, step * kRadix, Unchanged{});
+  butterfly_pass<kRadix>(x, count * transforms, step, prepare);
+  if (step * kRadix < count) butterflies(x, count, step * kRadix, Unchanged{}, transforms);
 }
 
 template <int kDistance = 1, class V>
@@ -108,6 +109,21 @@ void unrotate(Floats* x, int width, float factor) {
     scale_beyond_first_block<kShape>(x, width, factor);
   }
   rotation_stage<kShape, true>(x, width, 0, factor);
+}
+
+/// `unrotate` for rows that follow each other. One at a time, a short row is mostly overhead.
+inline void unrotate_rows(Floats* x, Index rows, int width, float factor) {
+  const Index vectors = width / kLanes;
+  if (rotation_block(width) != width) {
+    for (Index row = 0; row < rows; ++row) unrotate<Shape::kRow>(x + row * vectors, width, factor);
+    return;
+  }
+  const float norm = 1 / std::sqrt(static_cast<float>(width));
+  butterflies(x, vectors, 1, FirstStep<Shape::kRow, true>{0, norm}, rows);
+  for (Index i = 0; i < vectors; ++i) {
+    const Floats signs = rotation_signs<Shape::kRow>(0, i) * factor;
+    for (Index row = 0; row < rows; ++row) x[row * vectors + i] *= signs;
+  }
 }
 
 /// For a row that is aligned like a vector, as those of a Scratch are.
