@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, PreTrainedModel, QuantizedCache
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, QuantizedCache
 
 from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
@@ -61,7 +61,8 @@ def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
         "stock cache": (stock, sum(layer.keys.nbytes + layer.values.nbytes for layer in stored)),
         "tightkv int4": (tight, tight.stats().bytes),
     }
-    if find_spec("optimum") is not None and find_spec("optimum.quanto") is not None:
+    all_full = all(type(layer) is DynamicLayer for layer in stock.layers)  # It serves no others.
+    if all_full and find_spec("optimum") and find_spec("optimum.quanto"):
         quantized = QuantizedCache("quanto", model.config, nbits=4)
         for layer, (keys, values, *_) in enumerate(stock):
             quantized.update(keys, values, layer)
