@@ -11,6 +11,7 @@ from typing import Any
 
 from tightkv import _plugin
 from tightkv._cli._arguments import RECENT_HELP, count
+from tightkv._cli._terminal import note
 from tightkv._core import DEFAULT_FORMAT, FORMATS
 
 # The statuses that a shell gives.
@@ -107,4 +108,4 @@ def _become(words: list[str], environment: dict[str, str]) -> int:
 
 
 def _note(message: str) -> None:
-    print(f"tightkv run: {message}", file=sys.stderr, flush=True)
+    note(f"tightkv run: {message}")

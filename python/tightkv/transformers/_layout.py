@@ -1,12 +1,13 @@
 """What a model's layers keep, and the settings of the core that follow from it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import tightkv
+from tightkv import _convert
 from tightkv.transformers._layers import LayerKinds
 from tightkv.transformers._model import DTYPES
 
@@ -79,5 +80,4 @@ class Layout:
 
 
 def per_layer(options: Mapping[str, Any], name: str) -> list[Any]:
-    value = options.get(name)
-    return list(value) if isinstance(value, Iterable) else [value] * options["layers"]
+    return _convert.per_layer(name, options.get(name), options["layers"])

@@ -63,7 +63,7 @@ def _run(batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[s
     held = rows.lengths()
     lengths = held + (tokens != PADDING).sum(1)
     _check_length(batch, int(lengths.max()))
-    offsets = _offsets(batch, model, rows, tokens, inputs)
+    offsets = _offsets(batch, model, rows, tokens, inputs, held, lengths)
     weights = _weights(batch, rows, columns)
 
     has_more = columns > 1 and (
@@ -134,12 +134,19 @@ def _forks(batch: Batch, count: int) -> Rows:
 
 
 def _offsets(
-    batch: Batch, model: PreTrainedModel, rows: Rows, tokens: Tokens, inputs: dict[str, Any]
+    batch: Batch,
+    model: PreTrainedModel,
+    rows: Rows,
+    tokens: Tokens,
+    inputs: dict[str, Any],
+    held: Counts,
+    lengths: Counts,
 ) -> Counts | None:
-    """Those of the rows after the pass; None if the model is about to work them out."""
+    """Those of the rows after the pass, which takes them from `held` tokens to `lengths`.
+
+    None if the model is about to work them out.
+    """
     positions = inputs.get("position_ids")
-    held = rows.lengths()
-    lengths: Counts = held + (tokens != PADDING).sum(1)
     # Such a model remembers how far images moved the positions, but for its last caller only.
     remembers = positions is None and hasattr(model.base_model, "rope_deltas")
     if remembers and media_in(inputs):

@@ -11,17 +11,15 @@ from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
 from tightkv.transformers._context import default_policy
 from tightkv.transformers._keyword import passing
-from tightkv.transformers._model import position_limit
+from tightkv.transformers._model import position_limit, text_config
 from tightkv.transformers._prefill import prefill as read_prompt
 
 _STEPS_PER_ROUND = 3
 
 
-def decoding(
-    model: PreTrainedModel, rounds: int, lengths: tuple[int, ...] = ()
-) -> Iterator[list[Result]]:
+def decoding(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
     """The error is that of the first step's logits, against the stock cache's."""
-    for tokens in lengths or (16, 16_000 if position_limit(model) >= 2**14 else 8000):
+    for tokens in (16, 16_000 if position_limit(model) >= 2**14 else 8000):
         with torch.no_grad():
             results = race("decoding", f"{tokens} tokens", _contestants(model, tokens), rounds)
         yield results
@@ -46,9 +44,7 @@ def prefill(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
 
 def _random_ids(model: PreTrainedModel, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(
-        model.config.get_text_config(decoder=True).vocab_size, (1, tokens), generator=generator
-    )
+    return torch.randint(text_config(model).vocab_size, (1, tokens), generator=generator)
 
 
 def _contestants(model: PreTrainedModel, tokens: int) -> list[Contestant]:
