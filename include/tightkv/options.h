@@ -43,6 +43,9 @@ struct Policy {
   std::string name{};
   std::map<std::string, double> parameters{};
   std::optional<Share> share{};  ///< By default, what suits the policy.
+  /// Eviction leaves up to so many tokens a head, at most 1,024, that stand for the evicted ones.
+  /// They count as kept, and `read` does not return them.
+  int summaries = 0;
 };
 
 struct LayerOptions {

@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "cache/state.h"
 #include "options.h"
 #include "vectors.h"
 
@@ -142,18 +143,36 @@ void read_range(const Sequence& self, int layer, std::int64_t start, nb::handle 
   self.read_range(layer, start, keys, values);
 }
 
+detail::LayerScores layer_scores(const std::vector<Vector<float>>& heads) {
+  detail::LayerScores scores;
+  for (const Vector<float>& head : heads)
+    scores.emplace_back(head.data(), head.data() + head.size());
+  return scores;
+}
+
 void evict(Sequence& self, double keep, std::optional<std::string_view> share,
            const std::optional<std::vector<std::vector<Vector<float>>>>& given) {
   const nb::gil_scoped_release unlocked;
   if (!given) return self.evict(keep, share_named(share));
   Scores scores;
-  for (const auto& layer : *given) {
-    scores.emplace_back();
-    for (const Vector<float>& head : layer) {
-      scores.back().emplace_back(head.data(), head.data() + head.size());
-    }
-  }
+  for (const auto& layer : *given) scores.push_back(layer_scores(layer));
   self.evict(keep, scores, share_named(share));
+}
+
+/// `score` must outlive the cache's calls. A reference of our own would hide a cycle from Python.
+void score_by(const Cache& self, nb::handle score) {
+  detail::Access::state(self)->policy.score_by([score](detail::ScoringInput input) {
+    const nb::gil_scoped_acquire locked;
+    nb::list heads;
+    for (std::size_t head = 0; head < input.tokens.size(); ++head) {
+      Tokens& tokens = input.tokens[head];
+      heads.append(nb::make_tuple(
+          to_numpy(std::move(tokens.positions)), to_numpy(std::move(tokens.keys)),
+          to_numpy(std::move(tokens.values)), to_numpy(std::move(input.queries[head]))));
+    }
+    const nb::object arrays = score(input.layer, input.group, heads);
+    return layer_scores(nb::cast<std::vector<Vector<float>>>(arrays));
+  });
 }
 
 }  // namespace
@@ -187,13 +206,20 @@ void bind_cache(nb::module_& module) {
            [](const Sequence& self, int layer, int head) {
              return to_numpy(without_lock([&] { return self.scores(layer, head); }));
            })
-      .def("close", &Sequence::close, Unlocked());
+      .def(
+          "close",
+          [](Sequence& self) {
+            detail::check_not_scoring();
+            self.close();
+          },
+          Unlocked());
 
-  nb::class_<Cache>(module, "Cache")
+  nb::class_<Cache>(module, "Cache", nb::dynamic_attr())
       .def("__init__",
            [](Cache* self, const nb::dict& arguments) {
              new (self) Cache(cache_options_of(arguments));
            })
+      .def("score_by", score_by)
       .def("sequence", &Cache::sequence)
       .def("attend", attend_many, "layer"_a, "sequences"_a, "q"_a.none(), "k"_a.none(),
            "v"_a.none(), "lengths"_a, "keywords"_a, "return_lse"_a, "out"_a.none())

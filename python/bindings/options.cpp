@@ -62,16 +62,12 @@ void read(const char* name, nb::handle value, Rope& to) {
 }
 
 void read(const char* name, nb::handle value, Policy& to) {
-  if (nb::isinstance<nb::str>(value)) return read(name, value, to.name);
-  if (!is_a("Policy", value)) {
-    const nb::str shown = nb::repr(value);
-    throw nb::type_error(
-        message(name, " is ", shown.c_str(), "; pass a name or a tightkv.Policy").c_str());
-  }
   read(name, value.attr("name"), to.name);
   to.parameters = nb::cast<std::map<std::string, double>>(value.attr("parameters"));
   const nb::object share = value.attr("share");
   if (!share.is_none()) read("share", share, to.share.emplace());
+  const nb::object summaries = value.attr("summaries");
+  if (!summaries.is_none()) read("summaries", summaries, to.summaries);
 }
 
 template <class T>

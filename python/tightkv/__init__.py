@@ -4,6 +4,7 @@ from tightkv import ops
 from tightkv._cache import Cache, Stats
 from tightkv._core import CacheFull, SnapshotError, isa, supported_isas
 from tightkv._options import Policy, Rope
+from tightkv._policy_function import LayerTokens
 from tightkv._prefix_store import PrefixStats, PrefixStore, StoreWarning
 from tightkv._sequence import Sequence
 
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "CacheFull",
+    "LayerTokens",
     "Policy",
     "PrefixStats",
     "PrefixStore",

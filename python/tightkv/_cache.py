@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tightkv import _convert, _core
-from tightkv._options import Policy, Rope
+from tightkv._options import PolicyArgument, Rope, as_policy
+from tightkv._policy_function import FunctionScorer
 from tightkv._sequence import Array, Sequence
 
 
@@ -33,7 +34,8 @@ class Cache:
         recent: At least this many newest tokens stay exact, and no policy evicts them.
         sinks: The first tokens stay exact and visible for good: 4, or 0 on a layer with a window.
         window: A query sees this many last tokens, its own included, plus the sinks.
-        policy: What scores tokens for eviction. With none, `evict` uses "keydiff".
+        policy: What scores tokens for eviction: a name, a `Policy` or a function. With none,
+            `evict` uses "keydiff".
         budget: Tokens per head to evict down to, on average over the layers without a window.
         rope: The model's rotary embedding, for what needs it. Keys and queries arrive rotated.
         shift_sinks: Attention places the sinks just before the window.
@@ -55,7 +57,7 @@ class Cache:
         recent: int | Listed[int] = _core.DEFAULT_RECENT,
         sinks: int | Listed[int | None] | None = None,
         window: int | Listed[int | None] | None = None,
-        policy: str | Policy | None = None,
+        policy: PolicyArgument = None,
         budget: int | None = None,
         rope: Rope | Listed[Rope | None] | None = None,
         shift_sinks: bool = False,
@@ -63,7 +65,13 @@ class Cache:
         max_bytes: int | None = None,
         identity: str = "",
     ) -> None:
+        policy = as_policy(policy)
         self._native = _core.Cache(locals())
+        if policy is not None and policy.function is not None:
+            head_dims = _convert.per_layer("head_dim", head_dim, layers)
+            value_dims = _convert.per_layer("value_dim", value_dim, layers)
+            self._native.scorer = scorer = FunctionScorer(policy.function, head_dims, value_dims)
+            self._native.score_by(scorer)
 
     def sequence(self) -> Sequence:
         """A new, empty sequence."""

@@ -15,7 +15,8 @@ def saved_keywords(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         settings: dict[str, Any] = json.loads(text)
         if policy := settings["policy"]:
-            settings["policy"] = Policy(policy["name"], policy["share"], **policy["parameters"])
+            parameters = policy.pop("parameters")
+            settings["policy"] = Policy(**policy, **parameters)
         settings["rope"] = _rope(settings["rope"])
         Cache(**settings)
     except (KeyError, RecursionError, TypeError, ValueError) as error:

@@ -41,8 +41,7 @@ void SoftmaxOutput::write(const Kernels& kernels, const SoftmaxState& state, int
     store();
   }
   if (lse != nullptr) {
-    lse[token * out.shape[1] + head] =
-        (state.reference[row] + std::log2(sum)) * std::numbers::ln2_v<float>;
+    lse[token * out.shape[1] + head] = state.log_sum(row) * std::numbers::ln2_v<float>;
   }
 }
 

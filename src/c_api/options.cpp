@@ -2,6 +2,7 @@
 
 #include "c_api/arguments.h"
 #include "cache/option_table.h"
+#include "common/limits.h"
 
 namespace tightkv::detail {
 namespace {
@@ -59,12 +60,18 @@ std::optional<Rope> rope_of(const tkv_layer_options& given) {
 
 std::optional<Policy> policy_of(const tkv_cache_options& given) {
   if (given.policy == nullptr) {
-    if (given.policy_parameter_count != 0 || given.policy_share != TKV_DEFAULT) {
-      refuse("policy is null, but policy_parameters or policy_share is set; name the policy");
+    if (given.policy_parameter_count != 0 || given.policy_share != TKV_DEFAULT ||
+        given.policy_summaries != 0) {
+      refuse(
+          "policy is null, but policy_parameters, policy_share or policy_summaries is set; name "
+          "the policy");
     }
     return std::nullopt;
   }
-  Policy policy{.name = given.policy, .share = share_of("policy_share", given.policy_share)};
+  check_range("policy_summaries", given.policy_summaries, 0, kMaxSummaries);
+  Policy policy{.name = given.policy,
+                .share = share_of("policy_share", given.policy_share),
+                .summaries = static_cast<int>(given.policy_summaries)};
   for (const tkv_policy_parameter& parameter :
        span_of("policy_parameters", given.policy_parameters, given.policy_parameter_count)) {
     policy.parameters[&required("a policy parameter's name", parameter.name)] = parameter.value;

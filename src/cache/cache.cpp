@@ -24,6 +24,7 @@ class BatchLock {
     if (std::adjacent_find(sorted_.begin(), sorted_.end()) != sorted_.end()) {
       refuse("a sequence appears twice in one call; pass it once, or fork it");
     }
+    detail::check_not_scoring();
     for (SequenceState* state : sorted_) state->mutex.lock();
   }
 

@@ -67,7 +67,8 @@ std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
   std::vector<LayerConfig> configs;
   for (const LayerOptions& layer : options.layers) {
     configs.push_back(
-        {.heads = layer.kv_heads,
+        {.index = static_cast<int>(configs.size()),
+         .heads = layer.kv_heads,
          .format = {SideFormat::of(layer.head_dim, layer.format),
                     SideFormat::of(*layer.value_dim, *layer.value_format), options.dtype},
          .recent = layer.recent,

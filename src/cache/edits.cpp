@@ -50,6 +50,7 @@ void truncate_layers(SequenceState& sequence, std::int64_t length) {
              " at the least, or fork before going on");
     }
     cut_tail(transaction, ref, length);
+    sequence.cache->policy.truncate(ref);
   }
   enforce_budget(transaction, sequence);
   transaction.commit();

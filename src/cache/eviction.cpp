@@ -4,6 +4,7 @@
 
 #include "common/errors.h"
 #include "eviction/select.h"
+#include "eviction/summarize.h"
 #include "lanes/pack.h"
 #include "lanes/read.h"
 
@@ -42,7 +43,7 @@ void check_scores(const SequenceState& sequence, const Scores& scores) {
 ScoredLane with_scores(const SequenceState& sequence, const LayerRef& ref, const Lane& lane,
                        std::span<const float> scores) {
   const std::vector<std::int64_t>& spared = sequence.protected_positions;
-  ScoredLane scored{positions_of(ref.config, lane), scores, {}};
+  ScoredLane scored{positions_of(ref.config, lane), scores, {}, summary_count(lane)};
   scored.keep.reserve(scored.positions.size());
   for (const std::int64_t position : scored.positions) {
     const bool stays = position < ref.config.sinks ||
@@ -53,9 +54,24 @@ ScoredLane with_scores(const SequenceState& sequence, const LayerRef& ref, const
   return scored;
 }
 
-void evict_to(Transaction& transaction, SequenceState& sequence, const Quota& quota,
-              const Scores* given, std::optional<Share> share) {
+/// Summaries take no more bytes than the lane gives up for them.
+void thin_lane(const LayerRef& ref, Lane& lane, const ScoredLane& scored) {
+  const std::ptrdiff_t evicted = std::count(scored.keep.begin(), scored.keep.end(), 0);
+  if (evicted == 0 && scored.summaries <= scored.reserved) return;
+  Packing packing(ref, lane, scored.keep);
+  const LaneFormat& format = ref.config.format;
+  const std::size_t room = packing.bytes_freed() + summary_bytes(format, scored.summaries);
+  auto most = static_cast<int>(
+      std::min<std::ptrdiff_t>(scored.reserved, scored.summaries + evicted / kTokensPerSummary));
+  while (summary_bytes(format, most) > room) --most;
+  write_summaries(ref, lane, summarize(ref, lane, scored.keep, most));
+  packing.install();
+}
+
+void evict_to(Transaction& transaction, SequenceState& sequence, Quota quota, const Scores* given,
+              std::optional<Share> share) {
   CacheState& cache = *sequence.cache;
+  quota.summaries = cache.policy.summaries();
   Scores own(sequence.layers.size());
   std::vector<ScoredLane> scored;
   std::vector<std::pair<int, int>> places;  // The layer and head of each.
@@ -77,7 +93,7 @@ void evict_to(Transaction& transaction, SequenceState& sequence, const Quota& qu
   select_tokens(by_layer, quota, share.value_or(cache.policy.share()));
   cache.runtime.executor.run(scored.size(), [&](std::size_t i) {
     const LayerRef ref = sequence.layer(places[i].first);
-    keep_tokens(ref, ref.layer.lanes[places[i].second], scored[i].keep);
+    thin_lane(ref, ref.layer.lanes[places[i].second], scored[i]);
   });
 }
 
@@ -106,7 +122,7 @@ void enforce_budget(Transaction& transaction, SequenceState& sequence) {
   std::int64_t heads = 0;
   for (std::size_t i = 0; i < layers.size(); ++i) {
     if (sequence.cache->layers[i].window != 0) continue;
-    for (const Lane& lane : layers[i].lanes) held += lane.held;
+    for (const Lane& lane : layers[i].lanes) held += lane.held + summary_count(lane);
     heads += std::ssize(layers[i].lanes);
   }
   // Packing rewrites whole lanes, so it waits until there is a worthwhile amount to free.
@@ -134,7 +150,8 @@ void retain_positions(SequenceState& sequence, int layer, int head,
   }
   Transaction transaction(ref.runtime.pool);
   transaction.edit(lane, 0);
-  keep_tokens(ref, lane, keep);
+  Packing(ref, lane, keep).install();
+  write_summaries(ref, lane, {});
   transaction.commit();
   ref.runtime.pool.trim();
 }

@@ -24,7 +24,7 @@ struct CacheState {
 
   CacheOptions options;  // These two change only in `adopt_rope`.
   std::vector<LayerConfig> layers;
-  const ActivePolicy policy;
+  ActivePolicy policy;
   Runtime runtime;
   std::atomic<std::size_t> open_sequences{0};
 };
@@ -65,7 +65,9 @@ struct Access {
 class LockedSequence {
  public:
   explicit LockedSequence(const Sequence& sequence)
-      : state_(Access::state(sequence)), lock_(state_.mutex) {
+      : state_(Access::state(sequence)), lock_(state_.mutex, std::defer_lock) {
+    check_not_scoring();
+    lock_.lock();
     state_.check_open();
   }
 
@@ -74,7 +76,7 @@ class LockedSequence {
 
  private:
   SequenceState& state_;
-  std::lock_guard<std::mutex> lock_;
+  std::unique_lock<std::mutex> lock_;
 };
 
 }  // namespace tightkv::detail

@@ -55,8 +55,9 @@ void write_slice(Transaction& transaction, const LayerRef& ref, const NewTokens&
 }
 
 void age_pages(Transaction& transaction, const LayerRef& ref) {
-  slide_window(transaction, ref);
+  // Sealing comes first, so that the balance follows the same pages however they arrive.
   seal_old_pages(transaction, ref);
+  slide_window(transaction, ref);
 }
 
 void check_lengths(std::span<const std::int64_t> lengths, std::int64_t tokens) {
@@ -140,7 +141,9 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
   attend_lanes(cache.runtime, config, layers, queries, request.output());
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     if (lengths[i] == 0) continue;
-    age_pages(transaction, sequences[i]->layer(layer));
+    const LayerRef ref = sequences[i]->layer(layer);
+    age_pages(transaction, ref);
+    cache.policy.observe_once_sealed(ref, queries[i]);
     enforce_budget(transaction, *sequences[i]);
   }
   transaction.commit();

@@ -11,5 +11,6 @@ inline constexpr std::int64_t kMaxLength = std::numeric_limits<std::int32_t>::ma
 inline constexpr int kMaxLayers = 1 << 12;
 inline constexpr int kMaxHeads = 1 << 12;
 inline constexpr int kMaxThreads = 1 << 10;
+inline constexpr int kMaxSummaries = 1 << 10;  // Of a lane.
 
 }  // namespace tightkv::detail

@@ -4,10 +4,13 @@
 #include <cmath>
 
 #include "common/errors.h"
+#include "eviction/query_sample.h"
 
 // Each name is a file in policies/.
-#define TIGHTKV_FOR_EACH_POLICY(X) \
-  X(echo) X(expected_attention) X(h2o) X(keydiff) X(knorm) X(snapkv) X(streaming) X(tova)
+#define TIGHTKV_FOR_EACH_POLICY(X)                                                                \
+  X(echo)                                                                                         \
+  X(expected_attention) X(far_echo) X(function) X(h2o) X(keydiff) X(knorm) X(snapkv) X(streaming) \
+      X(tova)
 
 namespace tightkv::detail {
 
@@ -46,6 +49,10 @@ int Parameters::whole(std::string_view name, int fallback, int least, int most) 
   return static_cast<int>(value);
 }
 
+bool Parameters::given(std::string_view name) const {
+  return policy_.parameters.contains(std::string(name));
+}
+
 void Parameters::refuse_the_rest() const {
   for (const auto& parameter : policy_.parameters) {
     if (known_.empty()) {
@@ -56,7 +63,10 @@ void Parameters::refuse_the_rest() const {
 }
 
 ActivePolicy::ActivePolicy(const Policy& policy, std::span<const LayerConfig> layers)
-    : info_(&find_policy(policy.name)), share_(policy.share.value_or(info_->share)) {
+    : info_(&find_policy(policy.name)),
+      share_(policy.share.value_or(info_->share)),
+      summaries_(policy.summaries) {
+  check_range("summaries", summaries_, 0, kMaxSummaries);
   Parameters parameters(policy);
   scorer_ = info_->make(parameters);
   parameters.refuse_the_rest();
@@ -68,13 +78,39 @@ ActivePolicy::ActivePolicy(const Policy& policy, std::span<const LayerConfig> la
   }
 }
 
+void ActivePolicy::score_by(ScoringFunction function) { function_ = std::move(function); }
+
+// A score compares tokens across the whole lane, so no policy knows of chunks.
+
+void ActivePolicy::observe(const LayerRef& ref, Queries queries) const {
+  if (ref.config.window != 0) return;
+  queries.mask.chunk = 0;
+  scorer_->observe(ref, queries);
+  if (summaries_ != 0) sample_queries(ref, queries);
+}
+
+void ActivePolicy::observe_once_sealed(const LayerRef& ref, Queries queries) const {
+  queries.mask.chunk = 0;
+  if (ref.config.window == 0) scorer_->observe_once_sealed(ref, queries);
+}
+
+void ActivePolicy::truncate(const LayerRef& ref) const {
+  scorer_->truncate(ref);
+  trim_query_sample(ref);
+}
+
+bool ActivePolicy::valid_state(const LayerConfig& config, const Lane& lane) const {
+  return scorer_->valid_memory(config, lane) && valid_query_sample(config.format, lane);
+}
+
 LayerScores ActivePolicy::score(const LayerRef& ref) const {
+  if (function_) return call_scoring_function(function_, ref);
   for (const Lane& lane : ref.layer.lanes) {
     if (info_->needs_queries && lane.held != 0 && lane.attachments[kTally] == nullptr &&
         lane.attachments[kPolicyMemory] == nullptr) {
-      refuse("policy \"", info_->name, "\" scores by queries, and has seen none for these ",
-             ref.layer.length, " tokens; fill the sequence with attend instead of append, ",
-             "or use a policy such as \"keydiff\"");
+      refuse("policy \"", info_->name, "\" scores by queries, and has none for these ",
+             ref.layer.length, " tokens; fill the sequence with attend instead of append, attend ",
+             "again after a long rollback, or use a policy such as \"keydiff\"");
     }
   }
   LayerScores scores = scorer_->score(ref);

@@ -9,12 +9,10 @@
 #include <vector>
 
 #include "attention/queries.h"
+#include "eviction/scoring_function.h"
 #include "lanes/layer_ref.h"
 
 namespace tightkv::detail {
-
-/// [head][token held, oldest first]. Higher scores stay.
-using LayerScores = std::vector<std::vector<float>>;
 
 /// Shared by all sequences and threads. What it learns goes in a lane's kTally or kPolicyMemory.
 class Scorer {
@@ -24,12 +22,18 @@ class Scorer {
   /// Sees the queries of the tokens just written. The layer's lanes are under edit.
   virtual void observe(const LayerRef& /*ref*/, const Queries& /*queries*/) const {}
 
+  /// The same, once the call's older pages are sealed, and so are faster to read.
+  virtual void observe_once_sealed(const LayerRef& /*ref*/, const Queries& /*queries*/) const {}
+
+  /// The layer has lost its newest tokens. Its lanes are under edit.
+  virtual void truncate(const LayerRef& /*ref*/) const {}
+
   /// Tokens after `gap` have moved down to its start. The layer's lanes are under edit.
   virtual void close_gap(const LayerRef& /*ref*/, const PositionRange& /*gap*/) const {}
 
   [[nodiscard]] virtual LayerScores score(const LayerRef& ref) const = 0;
 
-  /// Whether a loaded lane's kPolicyMemory, or its lack of one, is safe for the calls above.
+  /// Whether a loaded lane's kPolicyMemory and kTally, or their lack, are safe for the calls above.
   [[nodiscard]] virtual bool valid_memory(const LayerConfig& /*config*/, const Lane& lane) const {
     return lane.attachments[kPolicyMemory] == nullptr;
   }
@@ -42,6 +46,7 @@ class Parameters {
 
   double real(std::string_view name, double fallback, double least, double most);
   int whole(std::string_view name, int fallback, int least, int most);
+  [[nodiscard]] bool given(std::string_view name) const;
   void refuse_the_rest() const;
 
  private:
@@ -77,10 +82,14 @@ class ActivePolicy {
 
   [[nodiscard]] Share share() const { return share_; }
 
-  void observe(const LayerRef& ref, Queries queries) const {
-    queries.mask.chunk = 0;  // A score compares tokens across the whole lane.
-    if (ref.config.window == 0) scorer_->observe(ref, queries);
-  }
+  [[nodiscard]] int summaries() const { return summaries_; }
+
+  /// Makes a cache whose policy is "function" score by `function`. Call before it has sequences.
+  void score_by(ScoringFunction function);
+
+  void observe(const LayerRef& ref, Queries queries) const;
+  void observe_once_sealed(const LayerRef& ref, Queries queries) const;
+  void truncate(const LayerRef& ref) const;
 
   void close_gap(const LayerRef& ref, const PositionRange& gap) const {
     scorer_->close_gap(ref, gap);
@@ -89,16 +98,14 @@ class ActivePolicy {
   /// Refuses if the policy has not seen the queries it needs.
   [[nodiscard]] LayerScores score(const LayerRef& ref) const;
 
-  /// Whether this policy can work with what a loaded lane holds in kTally and kPolicyMemory.
-  [[nodiscard]] bool valid_state(const LayerConfig& config, const Lane& lane) const {
-    const bool both =
-        lane.attachments[kTally] != nullptr && lane.attachments[kPolicyMemory] != nullptr;
-    return !both && scorer_->valid_memory(config, lane);
-  }
+  /// Whether this policy can work with a loaded lane's kTally, kPolicyMemory and kQuerySample.
+  [[nodiscard]] bool valid_state(const LayerConfig& config, const Lane& lane) const;
 
  private:
   const PolicyInfo* info_;
   Share share_;
+  int summaries_;
+  ScoringFunction function_;
   std::unique_ptr<Scorer> scorer_;
 };
 

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "eviction/tally.h"
+#include "lanes/cut.h"
 
 namespace tightkv::detail {
 namespace {
@@ -78,29 +80,45 @@ void move_in_lane(const LayerRef& ref, const PositionRange& gap, Lane& lane) {
   lane.attach(ref.runtime.pool, kPolicyMemory, std::move(block));
 }
 
-void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, int head) {
+/// A block with the header, which starts with the tokens [begin, end) of the lane's present one.
+Pool::NewBlock block_from(const LayerRef& ref, const Lane& lane, const Header& header, int begin,
+                          int end) {
   const LaneFormat& format = ref.config.format;
-  Lane& lane = ref.layer.lanes[head];
-  const std::size_t token_bytes = Memory::token_bytes(format, queries.group);
-  const auto added = static_cast<int>(std::min<std::int64_t>(window, queries.tokens()));
-  const std::int64_t first_position = ref.layer.length - added;
-
-  // Queries of tokens that were rolled back make way, as do those of another number of heads.
-  std::optional<Memory> old;
-  if (lane.attachments[kPolicyMemory] != nullptr)
-    old.emplace(format, lane.attachments[kPolicyMemory]);
-  int usable = old && old->header.group == queries.group ? old->header.tokens : 0;
-  while (usable != 0 && old->positions[usable - 1] >= first_position) --usable;
-  const int kept = std::min(usable, window - added);
-
-  const Header header{kept + added, queries.group, queries.scale, queries.softcap};
   Pool::NewBlock block = ref.runtime.pool.allocate(Memory::bytes(format, header));
   std::memcpy(block.get(), &header, sizeof header);
+  if (begin == end) return block;
+  const Memory old(format, lane.attachments[kPolicyMemory]);
   const Memory memory(format, block.get());
-  if (kept != 0) {
-    std::copy_n(old->positions + usable - kept, kept, memory.positions);
-    std::memcpy(memory.queries.data, row_of(old->queries, usable - kept, 0), kept * token_bytes);
-  }
+  std::copy(old.positions + begin, old.positions + end, memory.positions);
+  std::memcpy(memory.queries.data, row_of(old.queries, begin, 0),
+              (end - begin) * Memory::token_bytes(format, header.group));
+  return block;
+}
+
+/// How many of the tokens remembered lie before `position`.
+int remembered_before(const LaneFormat& format, const Lane& lane, std::int64_t position) {
+  if (lane.attachments[kPolicyMemory] == nullptr) return 0;
+  const Memory memory(format, lane.attachments[kPolicyMemory]);
+  const std::span positions(memory.positions, memory.header.tokens);
+  return static_cast<int>(std::lower_bound(positions.begin(), positions.end(), position) -
+                          positions.begin());
+}
+
+void remember_in_lane(const LayerRef& ref, const Queries& queries, int most, int head) {
+  const LaneFormat& format = ref.config.format;
+  Lane& lane = ref.layer.lanes[head];
+  const auto added = static_cast<int>(std::min<std::int64_t>(most, queries.tokens()));
+  const std::int64_t first_position = ref.layer.length - added;
+
+  // Queries of another number of heads make way.
+  const auto* old = lane.attachment<Header>(kPolicyMemory);
+  const int usable = old != nullptr && old->group == queries.group
+                         ? remembered_before(format, lane, first_position)
+                         : 0;
+  const int kept = std::min(usable, most - added);
+  const Header header{kept + added, queries.group, queries.scale, queries.softcap};
+  Pool::NewBlock block = block_from(ref, lane, header, usable - kept, usable);
+  const Memory memory(format, block.get());
   Scratch scratch;
   const std::span<float> row = scratch.span<float>(format.keys.width);
   for (int token = 0; token < added; ++token) {
@@ -116,20 +134,53 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int window, i
 
 }  // namespace
 
-void remember_queries(const LayerRef& ref, const Queries& queries, int window) {
-  for (int head = 0; head < ref.config.heads; ++head) remember_in_lane(ref, queries, window, head);
+RecentQueries recent_queries(const LaneFormat& format, const Lane& lane, int window) {
+  if (lane.attachments[kPolicyMemory] == nullptr) return {};
+  const Memory memory(format, lane.attachments[kPolicyMemory]);
+  const Header& header = memory.header;
+  const int tokens = std::min(header.tokens, window);
+  const Tensor all{memory.queries.data, memory.queries.dtype, memory.queries.shape,
+                   memory.queries.strides};
+  return {
+      {slice_of(all, header.tokens - tokens, tokens), header.group, header.scale, header.softcap},
+      std::span(memory.positions, header.tokens).last(tokens)};
 }
 
-void move_recent_queries(const LayerRef& ref, const PositionRange& gap) {
+void remember_queries(const LayerRef& ref, const Queries& queries, int window, int spare) {
+  for (int head = 0; head < ref.config.heads; ++head)
+    remember_in_lane(ref, queries, window + spare, head);
+}
+
+void RecentQueryScorer::observe(const LayerRef& ref, const Queries& queries) const {
+  const bool may_be_draft = queries.tokens() <= kRollbackReach;
+  remember_queries(ref, queries, window_, may_be_draft ? static_cast<int>(queries.tokens()) : 0);
+}
+
+void RecentQueryScorer::truncate(const LayerRef& ref) const {
+  for (Lane& lane : ref.layer.lanes) {
+    if (lane.attachments[kPolicyMemory] == nullptr) continue;
+    Header header = *lane.attachment<Header>(kPolicyMemory);
+    const int kept = remembered_before(ref.config.format, lane, ref.layer.length);
+    if (kept == std::exchange(header.tokens, kept)) continue;
+    lane.attach(ref.runtime.pool, kPolicyMemory,
+                kept != 0 ? block_from(ref, lane, header, 0, kept) : nullptr);
+  }
+}
+
+void RecentQueryScorer::close_gap(const LayerRef& ref, const PositionRange& gap) const {
   for (Lane& lane : ref.layer.lanes) move_in_lane(ref, gap, lane);
 }
 
-bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window) {
+bool RecentQueryScorer::valid_memory(const LayerConfig& config, const Lane& lane) const {
+  return lane.attachments[kTally] == nullptr && valid_queries(config.format, lane);
+}
+
+bool RecentQueryScorer::valid_queries(const LaneFormat& format, const Lane& lane) const {
   std::byte* block = lane.attachments[kPolicyMemory];
-  if (block == nullptr) return lane.attachments[kTally] == nullptr;
+  if (block == nullptr) return true;
   if (Pool::size_of(block) < sizeof(Header)) return false;
   const Header& header = *lane.attachment<Header>(kPolicyMemory);
-  if (header.tokens < 1 || header.tokens > window || header.group < 1 ||
+  if (header.tokens < 1 || header.tokens > window_ + kRollbackReach || header.group < 1 ||
       header.group > std::numeric_limits<int>::max() / header.tokens ||
       Pool::size_of(block) != Memory::bytes(format, header)) {
     return false;
@@ -138,25 +189,20 @@ bool valid_recent_queries(const LaneFormat& format, const Lane& lane, int window
   return positions.front() >= 0 && std::is_sorted(positions.begin(), positions.end());
 }
 
-std::int64_t add_mean_attention(const LayerRef& ref, const Lane& lane, std::span<float> scores) {
-  const Memory memory(ref.config.format, lane.attachments[kPolicyMemory]);
-  const Header& header = memory.header;
-  const Queries queries{
-      {memory.queries.data, memory.queries.dtype, memory.queries.shape, memory.queries.strides},
-      header.group,
-      header.scale,
-      header.softcap};
+std::int64_t RecentQueryScorer::add_mean_attention(const LayerRef& ref, const Lane& lane,
+                                                   std::span<float> scores) const {
+  const auto [queries, positions] = recent_queries(ref.config.format, lane, window_);
   const auto rows = static_cast<int>(queries.rows());
   Scratch scratch;
   const LoadedQueries loaded(ref.runtime.kernels, queries, 0, 0, rows, scratch);
-  for (int row = 0; row < rows; ++row) loaded.newest[row] = memory.positions[row / header.group];
+  for (int row = 0; row < rows; ++row) loaded.newest[row] = positions[row / queries.group];
   const std::span<float> weights(scratch.zeros<float>(lane.pages.size() * kPageTokens),
                                  lane.pages.size() * kPageTokens);
   ref.runtime.kernels.weigh(ref.config.format, lane.pages, loaded.for_kernels(ref.config.rotary()),
                             Reduction::kSum, weights.data());
   for (float& weight : weights) weight /= static_cast<float>(rows);
   fold_page_weights(lane, weights.data(), Reduction::kSum, scores.data());
-  return memory.positions[0];
+  return positions[0];
 }
 
 }  // namespace tightkv::detail

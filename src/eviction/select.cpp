@@ -93,20 +93,45 @@ void share_as_pyramid(std::span<const std::span<ScoredLane>> layers, std::span<S
   fill(all, quota.places(all));  // The places that short lanes could not use.
 }
 
+std::int64_t held_by(std::span<const ScoredLane> lanes) {
+  std::int64_t held = 0;
+  for (const ScoredLane& lane : lanes) held += std::ssize(lane.keep) + lane.summaries;
+  return held;
+}
+
+/// Summaries take at most a quarter of a head's free places, and a new one takes a few tokens.
+void reserve_summaries(std::span<ScoredLane> rivals, const Quota& quota) {
+  const std::int64_t places = quota.places(rivals);
+  const std::int64_t leaving = held_by(rivals) - places;
+  for (ScoredLane& lane : rivals) {
+    const std::int64_t free =
+        places / std::ssize(rivals) - std::count(lane.keep.begin(), lane.keep.end(), 1);
+    const std::int64_t wanted = lane.summaries + leaving / std::ssize(rivals) / kTokensPerSummary;
+    lane.reserved = leaving <= 0 ? lane.summaries
+                                 : static_cast<int>(std::clamp<std::int64_t>(
+                                       std::min(free / 4, wanted), 0, quota.summaries));
+  }
+}
+
 }  // namespace
 
 std::int64_t Quota::places(std::span<const ScoredLane> lanes) const {
-  if (per_head) return *per_head * std::ssize(lanes);
-  double held = 0;
-  for (const ScoredLane& lane : lanes) held += static_cast<double>(lane.keep.size());
+  std::int64_t reserved = 0;
+  for (const ScoredLane& lane : lanes) reserved += lane.reserved;
+  if (per_head) return *per_head * std::ssize(lanes) - reserved;
+  const auto held = static_cast<double>(held_by(lanes));
   // 0.07 * 100 is a little over 7 in binary, and must not round up to 8.
-  return static_cast<std::int64_t>(std::ceil(fraction * held * (1 - 1e-14)));
+  return static_cast<std::int64_t>(std::ceil(fraction * held * (1 - 1e-14))) - reserved;
 }
 
 void select_tokens(std::span<const std::span<ScoredLane>> layers, const Quota& quota, Share share) {
   if (layers.empty()) return;
   const std::span<ScoredLane> all(layers.front().data(),
                                   layers.back().data() + layers.back().size());
+  const std::size_t rivals = share == Share::kHead ? 1 : all.size();
+  for (std::size_t first = 0; first < all.size(); first += rivals) {
+    reserve_summaries(all.subspan(first, rivals), quota);
+  }
   switch (share) {
     case Share::kHead:
       for (ScoredLane& lane : all) share_among({&lane, 1}, quota, 0);

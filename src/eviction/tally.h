@@ -18,6 +18,14 @@ class QueryMover {
   virtual std::int64_t move(std::int64_t token, float* query) const = 0;
 };
 
+/// Folds the attention of some of one head's query rows into `weights`, as Kernels::weigh does.
+using WeighRows = std::function<void(int head, std::int64_t first_row, int rows, float* weights)>;
+
+/// Has `weigh` cover so many rows in every lane, on several threads, and folds that into its
+/// kTally.
+void tally_rows(const LayerRef& ref, std::int64_t rows, Reduction reduction,
+                const WeighRows& weigh);
+
 /// Folds every query's softmax into its lane's kTally.
 void tally_attention(const LayerRef& ref, const Queries& queries, Reduction reduction,
                      const QueryMover* mover);

@@ -1,5 +1,5 @@
 // A sealed token is `unrotate(gain * anchor + scale * levels) / kHeadroom`, where a channel's level
-// is its code less the middle of the code range.
+// is its code less the middle of the code range. A balanced key is then multiplied by its factors.
 #pragma once
 
 #include <array>

@@ -74,8 +74,23 @@ void copy_token(const PageView& from, int from_slot, const PageView& to, int to_
 void copy_tokens(const PageView& from, const PageView& to) {
   for (int i = 0; i < from.count; ++i) {
     copy_token(from, from.start + i, to, to.start + i);
+    if (to.anchors > 1) to.anchor_ids[to.start + i] = from.anchor_ids[from.start + i];
     if (to.listed) to.positions[to.start + i] = from.position(from.start + i) - to.shift;
   }
+}
+
+void store_balance(const PageView& page, const std::int8_t* balance) {
+  const int width = page.keys.width;
+  std::fill_n(std::copy_n(balance, width, page.keys.balance), round_up(width, 64) - width, 0);
+}
+
+void copy_common_parts(const PageView& from, const PageView& to) {
+  if (from.balanced) store_balance(to, from.keys.balance);
+  const auto copy_anchors = [&](const SideView& source, const SideView& target) {
+    if (source.bits != 0) std::copy_n(source.anchors, from.anchors * source.width, target.anchors);
+  };
+  copy_anchors(from.keys, to.keys);
+  copy_anchors(from.values, to.values);
 }
 
 }  // namespace tightkv::detail

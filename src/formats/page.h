@@ -1,10 +1,12 @@
 // What a page's bytes mean. A page is self-contained, and the same on every instruction set.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "common/arithmetic.h"
+#include "formats/balance.h"
 #include "formats/codes.h"
 #include "formats/dtype.h"
 #include "formats/format.h"
@@ -39,6 +41,7 @@ struct LaneFormat {
 /// see other slots of them, at other positions.
 struct Page {
   std::byte* data = nullptr;
+  std::uint64_t gaps = 0;  // Unless `listed`: bit i is set if position `first` + i is missing.
   std::int32_t first = 0;  // Positions of the first and last token.
   std::int32_t last = 0;
   std::int32_t shift = 0;  // Added to the positions that are stored, if `listed`.
@@ -48,7 +51,8 @@ struct Page {
   std::uint8_t capacity = kPageTokens;  // A multiple of kCapacityStep; 64 when sealed.
   std::uint8_t anchors = 0;             // 0: open, 1: sealed, more: packed from several pages.
   bool listed = false;                  // Positions are stored, instead of running from `first`.
-  bool has_home = false;                // Anchor 0 is the lane's home anchor.
+  bool balanced = false;                // Sealed keys have a balance; see formats/balance.h.
+  std::uint8_t homes = 0;               // Tokens of the first so many anchors were encoded twice.
 
   [[nodiscard]] bool sealed() const { return anchors != 0; }
 
@@ -60,6 +64,7 @@ struct Page {
 struct SideView {
   int bits = 0;  // 0: `matrix` holds floats of the lane's dtype, and nothing else is present.
   int width = 0;
+  std::int8_t* balance = nullptr;    // [width]; null unless these are a balanced page's keys.
   std::uint16_t* scales = nullptr;   // [64] bfloat16
   std::int8_t* gains = nullptr;      // [64]
   std::uint16_t* anchors = nullptr;  // [anchors][width] bfloat16, rotated
@@ -79,6 +84,7 @@ class PageLayout {
   PageLayout(const LaneFormat& format, const Page& page) {
     positions = place(page.listed ? sizeof(std::int32_t) * page.capacity : 0);
     anchor_ids = place(page.anchors > 1 ? kPageTokens : 0);
+    balance = place(page.balanced ? round_up(format.keys.width, 64) : 0);
     keys = place(format.keys, format.dtype, page);
     values = place(format.values, format.dtype, page);
   }
@@ -86,6 +92,7 @@ class PageLayout {
   std::size_t bytes = 0;
   std::size_t positions;
   std::size_t anchor_ids;
+  std::size_t balance;
   Side keys;
   Side values;
 
@@ -112,7 +119,11 @@ struct PageView : Page {
       : PageView(PageLayout(format, page), format.dtype, page) {}
 
   [[nodiscard]] std::int32_t position(int slot) const {
-    return listed ? positions[slot] + shift : first + (slot - start);
+    if (listed) return positions[slot] + shift;
+    if (gaps == 0) return first + (slot - start);
+    std::uint64_t held = ~gaps;
+    for (int earlier = start; earlier < slot; ++earlier) held &= held - 1;
+    return first + std::countr_zero(held);
   }
 
   [[nodiscard]] int anchor_of(int slot) const { return anchors > 1 ? anchor_ids[slot] : 0; }
@@ -121,7 +132,10 @@ struct PageView : Page {
   [[nodiscard]] int slot_reaching(std::int64_t limit) const {
     if (limit <= first) return start;
     if (limit > last) return stop();
-    if (!listed) return start + static_cast<int>(limit - first);
+    if (!listed) {
+      const auto before = static_cast<int>(limit - first);
+      return start + before - (gaps == 0 ? 0 : std::popcount(gaps & lowest_bits(before)));
+    }
     int slot = start + 1;
     while (position(slot) < limit) ++slot;
     return slot;
@@ -132,6 +146,7 @@ struct PageView : Page {
     Page part = *this;
     part.first = position(from);
     part.last = position(to - 1);
+    if (gaps != 0) part.gaps = (gaps >> (part.first - first)) & lowest_bits(part.last - part.first);
     part.start = static_cast<std::uint8_t>(from);
     part.count = static_cast<std::uint8_t>(to - from);
     return part;
@@ -144,17 +159,22 @@ struct PageView : Page {
   SideView values;
 
  private:
+  static std::uint64_t lowest_bits(int bits) { return (std::uint64_t{1} << bits) - 1; }
+
   PageView(const PageLayout& layout, DType type, const Page& page)
       : Page(page),
         dtype(type),
         positions(reinterpret_cast<std::int32_t*>(data + layout.positions)),
         anchor_ids(reinterpret_cast<std::uint8_t*>(data + layout.anchor_ids)),
         keys(locate(layout.keys)),
-        values(locate(layout.values)) {}
+        values(locate(layout.values)) {
+    if (balanced) keys.balance = reinterpret_cast<std::int8_t*>(data + layout.balance);
+  }
 
   [[nodiscard]] SideView locate(const PageLayout::Side& side) const {
     return {side.bits,
             side.width,
+            nullptr,
             reinterpret_cast<std::uint16_t*>(data + side.scales),
             reinterpret_cast<std::int8_t*>(data + side.gains),
             reinterpret_cast<std::uint16_t*>(data + side.anchors),
@@ -166,7 +186,13 @@ struct PageView : Page {
 /// kind, open or sealed. The position and the anchor are the caller's to set.
 void copy_token(const PageView& from, int from_slot, const PageView& to, int to_slot);
 
-/// Copies all the tokens so, with their positions, to the slots from `to.start` on.
+/// Copies all the tokens so, with their positions and anchor ids, to the slots from `to.start` on.
 void copy_tokens(const PageView& from, const PageView& to);
+
+/// Gives a balanced page its balance, [key width].
+void store_balance(const PageView& page, const std::int8_t* balance);
+
+/// Copies what the tokens of a page have in common, its anchors and its balance, to one like it.
+void copy_common_parts(const PageView& from, const PageView& to);
 
 }  // namespace tightkv::detail

@@ -31,6 +31,8 @@ struct QueryRows {
   const std::int32_t* newest = nullptr;  // [count], ascending: the last.
   float softcap = 0;                     // In the logits' units; 0 for none.
   const Rope* rope = nullptr;            // Needed if any page has a `turn`.
+  const float* offsets = nullptr;        // [64]: added to each page's logits, after the cap.
+  const float* rivals = nullptr;         // [count], for `weigh`: a logit that joins each softmax.
 };
 
 struct EncodeOptions {
@@ -54,7 +56,12 @@ struct Kernels {
   Magnitude (*store_tokens)(const Tensor& tokens, int head, Side side, const PageView& page,
                             int slot);
 
-  /// Quantizes one side of an open page into a page with one anchor. Both start at slot 0.
+  /// How much each channel varies among the keys of a full open page, as a standard deviation that
+  /// a few large keys do not sway. `spreads`: [width].
+  void (*key_spreads)(const PageView& open, float* spreads);
+
+  /// Quantizes one side of an open page into a page with one anchor, which already holds any
+  /// balance. Both start at slot 0.
   void (*encode)(const PageView& open, const PageView& sealed, Side side,
                  const EncodeOptions& options);
 
@@ -78,7 +85,8 @@ struct Kernels {
   void (*update_moments)(const std::uint16_t* from, float decay, float* queries, int count,
                          int width, std::uint16_t* to);
 
-  /// Factors moments + damping * I as U^T D U, with U unit upper triangular, [width][width].
+  /// Factors moments + damping * I as U^T D U, with U unit upper triangular. `feedback`,
+  /// [width][width], receives U, but with D on its diagonal.
   void (*factor_moments)(const std::uint16_t* moments, int width, float damping, float* feedback);
 
   /// `out`[rows][columns] += `a`[rows][depth] * `b`[depth][columns]; 16 divides `columns`.

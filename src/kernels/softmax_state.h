@@ -31,6 +31,9 @@ struct SoftmaxState {
 
   [[nodiscard]] float* out_row(int row) const { return out + std::ptrdiff_t{row} * width; }
 
+  /// The logarithm of the row's sum of 2^logit.
+  [[nodiscard]] float log_sum(int row) const { return reference[row] + std::log2(sum[row]); }
+
   /// Makes the reference at least `logit`, and returns the weight that `logit` then has.
   [[nodiscard]] float make_room(int row, float logit) const {
     if (logit <= reference[row]) return std::exp2(logit - reference[row]);

@@ -2,6 +2,7 @@
 
 #include "attention/driver.h"
 #include "lanes/rope.h"
+#include "lanes/summaries.h"
 
 namespace tightkv::detail {
 namespace {
@@ -26,7 +27,12 @@ class LaneSource final : public PageSource {
     const auto& [queries, state] = heads.front();
     const QueryRows rows = queries.for_kernels(config_.rotary());
     kernels_.attend(config_.format, pages_seen(block).subspan(begin, end - begin), rows, state);
-    if (!block.queries->mask.sets_sinks_apart() || begin != 0) return;
+    if (begin != 0) return;
+    // A summary mixes tokens of many chunks.
+    if (block.queries->mask.chunk == 0) {
+      attend_to_summaries(kernels_, config_.format, lane_of(block), rows, state);
+    }
+    if (!block.queries->mask.sets_sinks_apart()) return;
     if (config_.shift_sinks) turn_towards_sinks(queries);
     for (int i = 0; i < block.rows; ++i) {
       queries.set_sight(i, block.queries->sinks_sight(block.first_row + i));

@@ -1,6 +1,7 @@
 #include "lanes/cut.h"
 
 #include "common/errors.h"
+#include "lanes/summaries.h"
 
 namespace tightkv::detail {
 namespace {
@@ -58,6 +59,7 @@ void turn_pages(std::span<Page> pages, std::int64_t by) {
 void reset_if_empty(const LayerRef& ref) {
   if (ref.layer.length != 0) return;
   ref.layer.edited = false;
+  ref.layer.new_defaults = true;
   for (Lane& lane : ref.layer.lanes) {
     for (int which = 0; which < kAttachmentCount; ++which) {
       lane.attach(ref.runtime.pool, static_cast<Attachment>(which), nullptr);
@@ -99,6 +101,7 @@ void cut_tail(Transaction& transaction, const LayerRef& ref, std::int64_t length
       lane.held -= view.count - page.count;
     }
     lane.tallied = std::min(lane.tallied, lane.held);
+    drop_summaries_from(ref, lane, length);
   }
   reset_if_empty(ref);
 }
@@ -114,6 +117,7 @@ void cut_range(Transaction& transaction, const LayerRef& ref, const PositionRang
     std::int64_t older = 0;
     for (const Page& page : std::span(lane.pages).first(begin)) older += page.count;
     drop_from_tally(ref.runtime.pool, lane, older, held - lane.held);
+    if (held - lane.held != range.size()) drop_summaries_from(ref, lane, range.start);
   }
 }
 
@@ -134,6 +138,7 @@ void close_gap(Transaction& transaction, const LayerRef& ref, const PositionRang
       page.last -= distance;
       if (page.listed) page.shift -= distance;
     }
+    move_summaries(ref, lane, gap);
     // Tokens that land among the sinks become sinks, which share a page with no others.
     if (gap.start < ref.config.sinks)
       split_at(transaction, ref.config.format, lane, ref.config.sinks);

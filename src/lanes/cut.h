@@ -1,4 +1,5 @@
 // Dropping and moving tokens. Only the entries of pages change: no token is copied or encoded.
+// Summaries that may stand for a dropped token go with it.
 #pragma once
 
 #include <cstdint>

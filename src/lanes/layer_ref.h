@@ -16,6 +16,7 @@ namespace tightkv::detail {
 
 /// LayerOptions, checked and with the defaults filled in.
 struct LayerConfig {
+  int index = 0;
   int heads = 0;
   LaneFormat format;
   std::int64_t recent = 0;
@@ -27,6 +28,11 @@ struct LayerConfig {
   /// Null unless the layer is known to embed positions in its keys.
   [[nodiscard]] const Rope* rotary() const {
     return rope && !rope->inv_freq.empty() ? &*rope : nullptr;
+  }
+
+  /// The query moments grow as the square of the width, and their factoring as the cube.
+  [[nodiscard]] bool rounds_by_queries() const {
+    return format.keys.gaussian_step != 0 && format.keys.width <= 256;
   }
 
   /// The oldest position, sinks aside, that the query at `position` sees.

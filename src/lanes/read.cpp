@@ -59,7 +59,7 @@ std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane) 
   std::vector<PositionRange> runs;
   for (const Page& page : lane.pages) {
     const PageView view(config.format, page);
-    const int step = page.listed ? 1 : page.count;
+    const int step = page.listed || page.gaps != 0 ? 1 : page.count;
     for (int slot = page.start; slot < page.stop(); slot += step) {
       const std::int64_t position = view.position(slot);
       if (runs.empty() || runs.back().stop != position) runs.push_back({position, position});

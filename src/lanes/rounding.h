@@ -7,7 +7,8 @@
 
 namespace tightkv::detail {
 
-/// Folds a sample of the queries into each lane's moments. The lanes must be under edit.
+/// Folds a sample of the queries into each lane's moments and balance. The lanes must be under
+/// edit.
 void observe_for_rounding(const LayerRef& ref, const Queries& queries);
 
 /// Whether a loaded lane's kQueryMoments, if it has any, are safe to use.

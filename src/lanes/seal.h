@@ -5,13 +5,23 @@
 
 namespace tightkv::detail {
 
-/// Compresses the pages that have become older than `recent`.
+/// Indices into a lane's pages.
+struct PageRange {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+};
+
+/// The open pages that have become older than `recent`.
+PageRange pages_due(const LayerRef& ref, const Lane& lane);
+
+/// Compresses those.
 void seal_old_pages(Transaction& transaction, const LayerRef& ref);
 
-/// Replaces an open page of a lane, however young or empty, with a sealed one.
-void seal_page(const LayerRef& ref, Page& page, const float* key_feedback);
+/// Replaces an open page, however young or empty, with a sealed one such as `origin` would make.
+void seal_page_like(const LayerRef& ref, const Lane& origin, Page& page);
 
-/// Fills a page that has one anchor with the tokens of an open one, which may be of another dtype.
+/// Fills a page that has one anchor, and already any balance, with the tokens of an open one, which
+/// may be of another dtype.
 void encode_page(const Kernels& kernels, const LaneFormat& format, const PageView& open,
                  const PageView& sealed, const float* key_feedback, bool anchors_given);
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "lanes/balance.h"
 #include "lanes/rounding.h"
 #include "lanes/seal.h"
 
@@ -15,7 +16,7 @@ const std::uint16_t* anchor_in(const SideView& side, std::ptrdiff_t index) {
   return side.bits != 0 ? side.anchors + index * side.width : nullptr;
 }
 
-bool same_anchor(const std::uint16_t* a, const std::uint16_t* b, int width) {
+bool same_row(const std::uint16_t* a, const std::uint16_t* b, int width) {
   return a == nullptr || std::equal(a, a + width, b);
 }
 
@@ -30,48 +31,44 @@ int fewest_tokens_per_anchor(const LaneFormat& format) {
   return ceil_div(3 * anchor_bits, 2 * token_bits);
 }
 
-/// A kHomeAnchor block holds the keys' anchor, then the values', in bfloat16.
-AnchorPair home_of(const LaneFormat& format, const Lane& lane) {
-  const auto* home = lane.attachment<std::uint16_t>(kHomeAnchor);
-  if (home == nullptr) return {};
-  return {format.keys.bits != 0 ? home : nullptr,
-          format.values.bits != 0 ? home + format.keys.width : nullptr};
-}
-
 }  // namespace
 
-bool valid_home_anchor(const LaneFormat& format, const Lane& lane) {
-  if (std::byte* home = lane.attachments[kHomeAnchor]) {
-    return Pool::size_of(home) == sizeof(std::uint16_t) * (format.keys.width + format.values.width);
-  }
-  return std::none_of(lane.pages.begin(), lane.pages.end(),
-                      [](const Page& page) { return page.has_home; });
-}
-
-void store_anchors(const PageView& page, int index, const AnchorPair& anchors) {
-  const auto store = [&](const SideView& side, const std::uint16_t* anchor) {
+void store_anchor(const PageView& page, int index, const Anchor& anchor) {
+  const auto store = [&](const SideView& side, const std::uint16_t* row) {
     if (side.bits == 0) return;
-    std::copy_n(anchor, side.width, side.anchors + std::ptrdiff_t{index} * side.width);
+    std::copy_n(row, side.width, side.anchors + std::ptrdiff_t{index} * side.width);
   };
-  store(page.keys, anchors.key);
-  store(page.values, anchors.value);
+  store(page.keys, anchor.key);
+  store(page.values, anchor.value);
+  if (page.balanced) store_balance(page, anchor.balance);
 }
 
-Survivors::Survivors(const LayerRef& ref, Lane& lane, std::span<const std::uint8_t> keep)
-    : anchors{home_of(ref.config.format, lane)}, ref_(ref) {
+Survivors::Survivors(const LayerRef& ref, const Lane& lane, std::span<const std::uint8_t> keep)
+    : ref_(ref), finder_(ref) {
   const std::uint8_t* flags = keep.data();
   for (const Page& page : lane.pages) {
     add_page(PageView(ref.config.format, page), flags);
     flags += page.count;
   }
-  const std::vector<Token*> strays = stragglers();
-  if (strays.empty()) return;
-  if (lane.attachments[kHomeAnchor] == nullptr) make_home(lane);
+  const std::vector<Token*> moving = strays();
+  if (moving.empty()) return;
+  std::vector<Stray> described;
+  described.reserve(moving.size());
+  for (const Token* token : moving) {
+    described.emplace_back(ref.config.format, pages[token->page], token->slot, token->anchor);
+  }
+  finder_.settle(described, anchors, homes_);
+
   Scratch scratch;
   const float* feedback = key_feedback(ref, lane, scratch.take<float>(feedback_size(ref.config)));
-  for (std::size_t first = 0; first < strays.size(); first += kPageTokens) {
-    const std::size_t count = std::min<std::size_t>(kPageTokens, strays.size() - first);
-    rehome(std::span(strays).subspan(first, count), feedback);
+  for (std::size_t first = 0, end = 0; first < moving.size(); first = end) {
+    const int home = described[first].anchor;
+    while (end < std::min(moving.size(), first + kPageTokens) && described[end].anchor == home)
+      ++end;
+    if (!anchors[home].home) continue;
+    const bool guided = same_balance(anchors[home].balance, balance_of(ref.config, lane),
+                                     ref.config.format.keys.width);
+    rehome(std::span(moving).subspan(first, end - first), home, guided ? feedback : nullptr);
   }
 }
 
@@ -86,56 +83,49 @@ void Survivors::add_page(const PageView& page, const std::uint8_t* keep) {
   }
 }
 
+/// Tokens of one anchor may be in several packed pages, each of which then has a copy.
 int Survivors::anchor_index(const PageView& page, int local) {
-  if (page.has_home && local == 0) return kHome;
-  const AnchorPair pair{anchor_in(page.keys, local), anchor_in(page.values, local)};
-  // Tokens of one anchor may straddle two packed pages, each of which then has a copy.
-  const bool repeats = anchors.size() > 1 &&
-                       same_anchor(pair.key, anchors.back().key, page.keys.width) &&
-                       same_anchor(pair.value, anchors.back().value, page.values.width);
-  if (!repeats) anchors.push_back(pair);
-  return static_cast<int>(anchors.size()) - 1;
+  const Anchor anchor{anchor_in(page.keys, local), anchor_in(page.values, local), page.keys.balance,
+                      local < page.homes};
+  const auto is_copy_of = [&](int index) {
+    return index >= 0 && same_row(anchor.key, anchors[index].key, page.keys.width) &&
+           same_row(anchor.value, anchors[index].value, page.values.width) &&
+           same_balance(anchor.balance, anchors[index].balance, page.keys.width);
+  };
+  if (anchor.home) {
+    const std::span latest =
+        std::span(homes_).last(std::min<std::size_t>(homes_.size(), kMaxAnchors));
+    const auto known = std::find_if(latest.begin(), latest.end(), is_copy_of);
+    if (known != latest.end()) return *known;
+  } else if (is_copy_of(last_own_)) {
+    return last_own_;
+  }
+  const auto index = static_cast<int>(anchors.size());
+  anchors.push_back(anchor);
+  if (anchor.home) homes_.push_back(index);
+  if (!anchor.home) last_own_ = index;
+  return index;
 }
 
-std::vector<Survivors::Token*> Survivors::stragglers() {
+std::vector<Survivors::Token*> Survivors::strays() {
+  const auto may_move = [&](const Token& token) {
+    return pages[token.page].sealed() && !anchors[token.anchor].home;
+  };
   std::vector<int> users(anchors.size());
-  for (const Token& token : tokens) users[token.anchor] += token.anchor != kHome ? 1 : 0;
+  for (const Token& token : tokens) {
+    if (may_move(token)) ++users[token.anchor];
+  }
   const int fewest = fewest_tokens_per_anchor(ref_.config.format);
   const auto stray = [&](int count) { return count != 0 && count < fewest; };
   std::vector<Token*> found;
   if (std::count_if(users.begin(), users.end(), stray) <= kStrayAnchorsTolerated) return found;
   for (Token& token : tokens) {
-    if (stray(users[token.anchor])) found.push_back(&token);
+    if (may_move(token) && stray(users[token.anchor])) found.push_back(&token);
   }
   return found;
 }
 
-/// The home anchor is the mean of the lane's other anchors.
-void Survivors::make_home(Lane& lane) {
-  const LaneFormat& format = ref_.config.format;
-  const Kernels& kernels = ref_.runtime.kernels;
-  const int width = format.keys.width + format.values.width;
-  Scratch scratch;
-  auto* mean = scratch.zeros<float>(width);
-  auto* row = scratch.take<float>(width);
-  const float share = 1 / static_cast<float>(anchors.size() - 1);
-  const auto add = [&](const std::uint16_t* anchor, int channels, float* sum) {
-    if (anchor == nullptr) return;
-    kernels.load_row(reinterpret_cast<const std::byte*>(anchor), DType::kBFloat16, 1, channels,
-                     row);
-    for (int i = 0; i < channels; ++i) sum[i] += share * row[i];
-  };
-  for (const AnchorPair& pair : std::span(anchors).subspan(1)) {
-    add(pair.key, format.keys.width, mean);
-    add(pair.value, format.values.width, mean + format.keys.width);
-  }
-  Pool::NewBlock home = ref_.runtime.pool.allocate(sizeof(std::uint16_t) * width);
-  kernels.store_row(mean, width, home.get(), DType::kBFloat16, 1);
-  lane.attach(ref_.runtime.pool, kHomeAnchor, std::move(home));
-  anchors[kHome] = home_of(format, lane);
-}
-
-void Survivors::rehome(std::span<Token* const> batch, const float* key_feedback) {
+void Survivors::rehome(std::span<Token* const> batch, int home, const float* key_feedback) {
   const LaneFormat& format = ref_.config.format;
   const Kernels& kernels = ref_.runtime.kernels;
   Page shape{.count = static_cast<std::uint8_t>(batch.size())};
@@ -160,13 +150,14 @@ void Survivors::rehome(std::span<Token* const> batch, const float* key_feedback)
   }
 
   shape.anchors = 1;
+  shape.balanced = anchors[home].balance != nullptr;
   NewPage sealed(ref_.runtime.pool, format, shape, false);
   const PageView view(format, sealed.page);
-  store_anchors(view, 0, anchors[kHome]);
+  store_anchor(view, 0, anchors[home]);
   encode_page(kernels, format, open, view, key_feedback, true);
   for (int slot = 0; slot < open.count; ++slot) {
     Token& token = *batch[slot];
-    token = {static_cast<std::int32_t>(pages.size()), slot, token.position, token.turn, kHome};
+    token = {static_cast<std::int32_t>(pages.size()), slot, token.position, token.turn, home};
   }
   pages.push_back(view);
   rehomed_blocks_.push_back(std::move(sealed.block));

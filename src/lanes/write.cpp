@@ -55,7 +55,8 @@ Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, st
 
   if (extends) {
     Page& tail = lane.pages.back();
-    shape.listed = tail.listed || tail.last != position - 1;
+    shape.listed = tail.listed || tail.gaps != 0 || tail.last != position - 1;
+    shape.gaps = 0;
     if (!same_layout(shape, tail) || ref.runtime.pool.shared(tail.data)) {
       reshape_tail(ref, tail, shape);
     }

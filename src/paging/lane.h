@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include "common/limits.h"
@@ -15,9 +16,12 @@ namespace tightkv::detail {
 /// Blocks that a lane holds beside its pages. Forks share them, so they are replaced, never edited.
 enum Attachment : std::uint8_t {
   kQueryMoments,  // For query-aware rounding.
-  kHomeAnchor,    // Stands in for anchors that too few tokens still use.
+  kHomeAnchor,    // Only in files of version 1. Pages have their own copy, so it is never read.
   kTally,         // The policy's running score for each token, as floats.
   kPolicyMemory,  // What else the policy remembers.
+  kBalance,       // What the balance of new pages follows.
+  kQuerySample,   // The queries that summaries are fitted to.
+  kSummaries,     // Stand-ins for evicted tokens.
   kAttachmentCount,
 };
 
@@ -53,11 +57,24 @@ struct LayerHeader {
   std::int64_t length = 0;   // Tokens seen.
   std::int64_t horizon = 0;  // The window has freed what lay between the sinks and this position.
   bool edited = false;       // Tokens were removed or turned, so it is no model's work on a prefix.
+  bool new_defaults =
+      true;  // If not, it was saved under a policy's first defaults, and keeps them.
 };
 
 struct Layer : LayerHeader {
   std::vector<Lane> lanes;
 };
+
+/// Calls `visit(entries)` for each run of pages that share their bytes.
+template <class Visit>
+void for_each_shared_run(std::span<const Page> pages, const Visit& visit) {
+  while (!pages.empty()) {
+    std::size_t count = 1;
+    while (count < pages.size() && pages[count].data == pages.front().data) ++count;
+    visit(pages.first(count));
+    pages = pages.subspan(count);
+  }
+}
 
 /// Visits the attachments, and the pages from index `first_page` on.
 template <class Visit>

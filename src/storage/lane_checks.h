@@ -16,6 +16,7 @@ std::string_view fault_in(const LayerConfig& config, const Layer& layer, const P
                           const Page* previous);
 
 /// For a lane whose rows have passed, once its blocks have been read.
-std::string_view fault_in(const LayerConfig& config, const ActivePolicy& policy, const Lane& lane);
+std::string_view fault_in(const LayerConfig& config, const ActivePolicy& policy,
+                          const LayerHeader& layer, const Lane& lane);
 
 }  // namespace tightkv::detail

@@ -83,6 +83,7 @@ constexpr auto kPolicySettings = std::to_array<Setting<Policy>>({
     {"name", of<&Policy::name>},
     {"parameters", of<&Policy::parameters>, "{}", Written::kAlways},
     {"share", of<&Policy::share>, "null", Written::kAlways},
+    {"summaries", of<&Policy::summaries>, "0"},
 });
 
 constexpr auto kRopeSettings = std::to_array<Setting<Rope>>({
@@ -132,6 +133,11 @@ Settings::Settings(const CacheOptions& options) {
   }
 }
 
+Settings Settings::of_store(CacheOptions options) {
+  if (options.policy) options.policy->summaries = 0;
+  return Settings(options);
+}
+
 std::string Settings::portable_text() const {
   JsonDocument settings(text_);
   for_each_object(settings.root["rope"], [](Json& rope) {
@@ -148,6 +154,11 @@ void Settings::check(std::string_view saved_text) const {
   JsonDocument own(text_);
   complete(saved.root);
   complete(own.root);
+  // What was saved without summaries loses nothing in a cache that makes them.
+  Json& policy = saved.root["policy"];
+  if (policy.is_object() && policy["summaries"] == 0 && own.root["policy"].is_object()) {
+    own.root["policy"]["summaries"] = 0;
+  }
   const std::string differences = settings_difference(saved.root, own.root);
   if (differences.empty()) return;
   reject("comes from another kind of cache: ", differences,

@@ -14,6 +14,9 @@ class Settings {
   /// From options that have been resolved.
   explicit Settings(const CacheOptions& options);
 
+  /// Those of a prefix store's keys and entries. Caches share them, whatever their summaries.
+  static Settings of_store(CacheOptions options);
+
   /// As a snapshot has them.
   [[nodiscard]] const std::string& text() const { return text_; }
 

@@ -174,7 +174,7 @@ class SnapshotReader {
   void check_lanes() const {
     for (std::size_t i = 0; i < pending_.layers.size(); ++i) {
       for (const Lane& lane : pending_.layers[i].lanes) {
-        check(i, fault_in(cache_.layers[i], cache_.policy, lane));
+        check(i, fault_in(cache_.layers[i], cache_.policy, pending_.layers[i], lane));
       }
     }
   }

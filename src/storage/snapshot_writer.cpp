@@ -13,17 +13,6 @@ std::int64_t attachment_bytes(const Lane& lane, Attachment which) {
   return static_cast<std::int64_t>(Pool::size_of(lane.attachments[which]));
 }
 
-/// Calls `visit(entries)` for each run of a lane's pages that share their bytes.
-template <class Visit>
-void for_each_block_of(const Lane& lane, const Visit& visit) {
-  for (std::span<const Page> rest = lane.pages; !rest.empty();) {
-    std::size_t count = 1;
-    while (count < rest.size() && rest[count].data == rest.front().data) ++count;
-    visit(rest.first(count));
-    rest = rest.subspan(count);
-  }
-}
-
 struct Tables {
   Tables(const CacheState& cache, const Contents& contents) {
     for (std::size_t i = 0; i < contents.layers.size(); ++i) {
@@ -40,7 +29,7 @@ struct Tables {
       block_bytes += std::max<std::int64_t>(row.attachment_bytes[which], 0);
     }
     lanes.push_back(row);
-    for_each_block_of(lane, [&](std::span<const Page> entries) {
+    for_each_shared_run(lane.pages, [&](std::span<const Page> entries) {
       for (const Page& page : entries) pages.push_back({page, &page != entries.data()});
       block_bytes += PageLayout(format, entries.front()).bytes;
     });
@@ -64,23 +53,14 @@ void write_block(ContainerWriter& writer, const LaneFormat& format, std::span<co
     page.shift = 0;
     return PageView(format, page);
   };
-  const PageView to = in_block(from);
-  for (const Page& page : entries) {
-    copy_tokens(PageView(format, page), in_block(page));
-    if (page.anchors > 1)
-      std::copy_n(from.anchor_ids + page.start, page.count, to.anchor_ids + page.start);
-  }
-  for (const Side side : {Side::kKeys, Side::kValues}) {
-    const SideView& view = side_of(from, side);
-    if (view.bits == 0) continue;
-    std::copy_n(view.anchors, from.anchors * view.width, side_of(to, side).anchors);
-  }
+  for (const Page& page : entries) copy_tokens(PageView(format, page), in_block(page));
+  copy_common_parts(from, in_block(from));
   writer.write({block, bytes});
 }
 
 void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& lane) {
-  for_each_block_of(lane,
-                    [&](std::span<const Page> entries) { write_block(writer, format, entries); });
+  for_each_shared_run(lane.pages,
+                      [&](std::span<const Page> entries) { write_block(writer, format, entries); });
   for (const auto& [name, which] : kStoredAttachments) {
     const std::int64_t bytes = attachment_bytes(lane, which);
     if (bytes > 0) writer.write({lane.attachments[which], static_cast<std::size_t>(bytes)});

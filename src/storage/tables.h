@@ -16,6 +16,7 @@ inline constexpr auto kLayerColumns = std::to_array<Column<LayerHeader>>({
     {"length", Member<&LayerHeader::length>()},
     {"horizon", Member<&LayerHeader::horizon>(), 0},
     {"edited", Member<&LayerHeader::edited>(), 0},
+    {"new_defaults", Member<&LayerHeader::new_defaults>(), 0},
 });
 
 /// A file lists positions as they now are, so it has no `shift`.
@@ -30,10 +31,12 @@ inline constexpr auto kPageColumns = std::to_array<Column<PageRow>>({
     {"capacity", Member<&Page::capacity>()},
     {"anchors", Member<&Page::anchors>()},
     {"listed", Member<&Page::listed>(), 0},
-    {"has_home", Member<&Page::has_home>(), 0},
+    {"has_home", Member<&Page::homes>(), 0},
     {"start", Member<&Page::start>(), 0},
     {"turn", Member<&Page::turn>(), 0},
     {"shares", Member<&PageRow::shares>(), 0},
+    {"gaps", Member<&Page::gaps>(), 0},
+    {"balanced", Member<&Page::balanced>(), 0},
 });
 
 struct StoredAttachment {
@@ -47,6 +50,9 @@ inline constexpr auto kStoredAttachments = std::to_array<StoredAttachment>({
     {"home_anchor", kHomeAnchor},
     {"tally", kTally},
     {"policy_memory", kPolicyMemory},
+    {"balance", kBalance},
+    {"query_sample", kQuerySample},
+    {"summaries", kSummaries},
 });
 
 static_assert(kStoredAttachments.size() == kAttachmentCount, "name each attachment above");

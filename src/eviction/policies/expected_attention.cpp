@@ -74,7 +74,8 @@ class ExpectedAttention final : public Scorer {
  public:
   explicit ExpectedAttention(Parameters& parameters)
       : ahead_(parameters.whole("ahead", 512, 1, 1 << 24)),
-        epsilon_(parameters.real("epsilon", 0, 0, 1)) {}
+        epsilon_(parameters.real("epsilon", 0.01, 0, 1)),
+        first_epsilon_(parameters.given("epsilon") ? epsilon_ : 0) {}
 
   void observe(const LayerRef& ref, const Queries& queries) const override {
     constexpr std::int64_t kBatch = 256;
@@ -96,7 +97,8 @@ class ExpectedAttention final : public Scorer {
   [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
     constexpr std::int64_t kMostSamples = std::int64_t{1} << 62;
     std::byte* block = lane.attachments[kPolicyMemory];
-    if (block == nullptr) return lane.attachments[kTally] == nullptr;
+    if (lane.attachments[kTally] != nullptr) return false;
+    if (block == nullptr) return true;
     if (Pool::size_of(block) < sizeof(Header)) return false;
     const Header& header = *lane.attachment<Header>(kPolicyMemory);
     return header.samples >= 0 && header.samples <= kMostSamples && header.group >= 1 &&
@@ -105,6 +107,7 @@ class ExpectedAttention final : public Scorer {
   }
 
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
+    const double epsilon = ref.layer.new_defaults ? epsilon_ : first_epsilon_;
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
       const std::vector<std::int32_t> positions = positions_of(ref.config, lane);
       const std::size_t sinks =
@@ -113,7 +116,7 @@ class ExpectedAttention final : public Scorer {
       const std::vector<double> attention = expected_attention(ref, lane, sinks);
       for_each_token(ref, lane, Side::kValues, [&](std::span<const float> value, std::size_t i) {
         scores[i] = i < sinks ? std::numeric_limits<float>::infinity()
-                              : static_cast<float>((attention[i] + epsilon_) * norm(value));
+                              : static_cast<float>((attention[i] + epsilon) * norm(value));
       });
     });
   }
@@ -200,6 +203,7 @@ class ExpectedAttention final : public Scorer {
 
   int ahead_;
   double epsilon_;
+  double first_epsilon_;  // For a sequence that release 0.1.0 saved.
 };
 
 }  // namespace

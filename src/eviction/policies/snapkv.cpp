@@ -10,27 +10,17 @@
 namespace tightkv::detail::snapkv {
 namespace {
 
-class SnapKv final : public Scorer {
+class SnapKv final : public RecentQueryScorer {
  public:
   explicit SnapKv(Parameters& parameters)
-      : window_(parameters.whole("window", 64, 1, 4096)),
-        kernel_(parameters.whole("kernel", 5, 1, 255)) {
+      : RecentQueryScorer(parameters.whole("window", 64, 1, 4096)),
+        kernel_(parameters.whole("kernel", 15, 1, 255)),
+        first_kernel_(parameters.given("kernel") ? kernel_ : 5) {
     if (kernel_ % 2 == 0) refuse("kernel of policy \"snapkv\" is ", kernel_, "; use an odd number");
   }
 
-  void observe(const LayerRef& ref, const Queries& queries) const override {
-    remember_queries(ref, queries, window_);
-  }
-
-  void close_gap(const LayerRef& ref, const PositionRange& gap) const override {
-    move_recent_queries(ref, gap);
-  }
-
-  [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
-    return valid_recent_queries(config.format, lane, window_);
-  }
-
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
+    const int kernel = ref.layer.new_defaults ? kernel_ : first_kernel_;
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
       std::vector<float> attention(scores.size());
       const std::int64_t window_start = add_mean_attention(ref, lane, attention);
@@ -38,9 +28,9 @@ class SnapKv final : public Scorer {
       const std::ptrdiff_t older =
           std::lower_bound(positions.begin(), positions.end(), window_start) - positions.begin();
       for (std::ptrdiff_t i = 0; i < older; ++i) {
-        const std::ptrdiff_t end = std::min(i + kernel_ / 2 + 1, older);
-        for (std::ptrdiff_t j = std::max<std::ptrdiff_t>(i - kernel_ / 2, 0); j < end; ++j) {
-          scores[i] += attention[j] / static_cast<float>(kernel_);
+        const std::ptrdiff_t end = std::min(i + kernel / 2 + 1, older);
+        for (std::ptrdiff_t j = std::max<std::ptrdiff_t>(i - kernel / 2, 0); j < end; ++j) {
+          scores[i] += attention[j] / static_cast<float>(kernel);
         }
       }
       std::fill(scores.begin() + older, scores.end(), std::numeric_limits<float>::infinity());
@@ -48,8 +38,8 @@ class SnapKv final : public Scorer {
   }
 
  private:
-  int window_;
-  int kernel_;
+  int kernel_;        // By default wide enough to keep a number of seven digits whole.
+  int first_kernel_;  // For a sequence that release 0.1.0 saved.
 };
 
 }  // namespace

@@ -9,19 +9,9 @@
 namespace tightkv::detail::tova {
 namespace {
 
-class Tova final : public Scorer {
+class Tova final : public RecentQueryScorer {
  public:
-  void observe(const LayerRef& ref, const Queries& queries) const override {
-    remember_queries(ref, queries, 1);
-  }
-
-  void close_gap(const LayerRef& ref, const PositionRange& gap) const override {
-    move_recent_queries(ref, gap);
-  }
-
-  [[nodiscard]] bool valid_memory(const LayerConfig& config, const Lane& lane) const override {
-    return valid_recent_queries(config.format, lane, 1);
-  }
+  Tova() : RecentQueryScorer(1) {}
 
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     LayerScores scores = score_each_lane(ref, [&](const Lane& lane, std::span<float> attention) {

@@ -46,6 +46,9 @@ void decode(const PageView& page, Side side, float* rows) {
   }
   Floats* held = as_vectors(rows + Index{page.start} * view.width);
   unrotate_rows(held, page.count, view.width, 1 / kHeadroom);
+  for (Index slot = page.start; view.balance != nullptr && slot < page.stop(); ++slot) {
+    apply_balance(view.balance, rows + slot * view.width, view.width);
+  }
   // Rounding can carry a value at the very end of float's range past it.
   constexpr float kLargest = std::numeric_limits<float>::max();
   const Index vectors = Index{page.count} * view.width / kLanes;

@@ -1,127 +1,4 @@
-// Quantizes a page. Tokens lie along the lanes throughout, so a token's sums are plain vector sums.
-
-/// Rounds kLanes tokens, a column of `width` channels, to codes.
-class ColumnRounder {
- public:
-  /// Scales each token of `column` to a largest magnitude of 1, so that squares stay in range.
-  ColumnRounder(Floats* column, int width, int bits)
-      : column_(column), width_(width), middle_(middle_code(bits)) {
-    Floats peak{};
-    for (int i = 0; i < width; i += 2) peak = max(max(abs(column[i]), abs(column[i + 1])), peak);
-    const Floats inverse = 1.0F / max(peak, splat(kTiny));
-    Floats energy{};
-    for (int i = 0; i < width; i += 2) {
-      const Floats even = column[i] *= inverse;
-      const Floats odd = column[i + 1] *= inverse;
-      energy += mul_add(even, even, odd * odd);
-    }
-    peak_ = peak;
-    energy_ = energy;
-  }
-
-  /// Writes the codes, and returns the tokens' scales.
-  Floats round(const EncodeOptions& options, Floats* errors, Words* codes) const {
-    if (options.gaussian_step == 0) return round_plainly(splat(middle_), codes);
-    const Floats rms = max(sqrt(energy_ / static_cast<float>(width_)), splat(0x1p-20F));
-    const Floats density = 1.0F / (rms * options.gaussian_step);  // Levels to a unit.
-    if (options.feedback == nullptr) return round_plainly(best_density(density), codes);
-    // The errors carried along widen the range to be covered.
-    return round_with_feedback(density / 1.15F, options.feedback, errors, codes);
-  }
-
- private:
-  [[nodiscard]] TIGHTKV_INLINE Ints code_of(Floats x, Floats density) const {
-    return round_to_ints(clamp(mul_add(x, density, splat(middle_)), 0, 2 * middle_));
-  }
-
-  [[nodiscard]] TIGHTKV_INLINE Floats level_of(Ints code) const {
-    return to_floats(code) - middle_;
-  }
-
-  /// Tries the spacing that clips nothing, and a few near the best for a Gaussian. The best is the
-  /// one whose levels leave the longest projection of the token.
-  [[nodiscard]] Floats best_density(Floats gaussian) const {
-    constexpr int kTries = 5;
-    const Floats densities[kTries]{splat(middle_), gaussian * 0.92F, gaussian, gaussian * 1.08F,
-                                   gaussian * 1.17F};
-    Floats dots[kTries]{};
-    Floats norms[kTries]{};
-    for (int i = 0; i < width_; ++i) {
-      const Floats size = abs(column_[i]);  // Levels are symmetric: 1/2, 3/2, ... `middle_`.
-      TIGHTKV_UNROLL
-      for (int t = 0; t < kTries; ++t) {
-        const Floats below = mul_add(size, densities[t], splat(-0.5F));
-        const Floats level = min(to_floats(round_to_ints(below)) + 0.5F, splat(middle_));
-        dots[t] = mul_add(level, size, dots[t]);
-        norms[t] = mul_add(level, level, norms[t]);
-      }
-    }
-    Floats best = densities[0];
-    Floats best_fit{};
-    TIGHTKV_UNROLL
-    for (int t = 0; t < kTries; ++t) {
-      const Floats fit = dots[t] * dots[t] / norms[t];
-      best = fit > best_fit ? densities[t] : best;
-      best_fit = max(fit, best_fit);
-    }
-    return best;
-  }
-
-  /// The scale under which a token's product with its decoded self is its squared norm. The least
-  /// squares scale would shrink every logit and every value a little, which hurts more.
-  [[nodiscard]] Floats unbiased_scale(Floats dot) const {
-    return dot > 0.0F ? max(peak_, splat(kTiny)) * (energy_ / dot) : Floats{};
-  }
-
-  Floats round_plainly(Floats density, Words* codes) const {
-    Floats dot{};
-    for (int i = 0; i < width_; ++i) {
-      const Ints code = code_of(column_[i], density);
-      codes[i] = Words(code);
-      dot = mul_add(level_of(code), column_[i], dot);
-    }
-    return unbiased_scale(dot);
-  }
-
-  /// From the last channel to the first, each making up for the errors of those before it as far as
-  /// typical queries can tell (GPTQ, Frantar et al. 2022, in the LDL form of Chee et al. 2023).
-  Floats round_with_feedback(Floats density, const float* feedback, Floats* errors,
-                             Words* codes) const {
-    constexpr int kBatch = 8;  // Channels whose sums over the finished ones run side by side.
-    const Floats step = 1.0F / density;
-    Floats dot{};
-    for (int first = width_ - kBatch; first >= 0; first -= kBatch) {
-      const float* rows = feedback + Index{first} * width_;
-      Floats targets[kBatch];
-      std::copy_n(column_ + first, kBatch, targets);
-      for (int done = first + kBatch; done < width_; ++done) {
-        TIGHTKV_UNROLL
-        for (Index i = 0; i < kBatch; ++i) {
-          targets[i] = mul_add(errors[done], splat(rows[i * width_ + done]), targets[i]);
-        }
-      }
-      TIGHTKV_UNROLL
-      for (int i = kBatch - 1; i >= 0; --i) {
-        const int channel = first + i;
-        const Ints code = code_of(targets[i], density);
-        codes[channel] = Words(code);
-        dot = mul_add(level_of(code), column_[channel], dot);
-        errors[channel] = column_[channel] - level_of(code) * step;
-        TIGHTKV_UNROLL
-        for (Index j = 0; j < i; ++j) {
-          targets[j] = mul_add(errors[channel], splat(rows[j * width_ + channel]), targets[j]);
-        }
-      }
-    }
-    return unbiased_scale(dot);
-  }
-
-  const Floats* column_;
-  int width_;
-  float middle_;
-  Floats peak_{};
-  Floats energy_{};
-};
+// Quantizes a page. Tokens lie along the lanes throughout.
 
 /// Stores the mean of a page's tokens, `columns`: [kPageVectors][width].
 inline void store_mean(const Floats* columns, int width, int tokens, float* mean,
@@ -186,14 +63,18 @@ class AnchorRemover {
   float peak_;
 };
 
-/// Loads and rotates all 64 slots, with zeros for the unused ones.
-inline void load_rotated_columns(const PageView& open, Side side, Floats* columns) {
+/// Loads, balances and rotates all 64 slots, with zeros for the unused ones.
+inline void load_rotated_columns(const PageView& open, Side side, const std::int8_t* balance,
+                                 Floats* columns) {
   const int width = side_of(open, side).width;
   // Another core may have written the page, and columns cross it in an order that no prefetcher
   // follows.
   const Index bytes = Index{open.capacity} * width * size_of(open.dtype);
   for (Index at = 0; at < bytes; at += 64)
     __builtin_prefetch(side_of(open, side).matrix + at, 0, 2);
+  float inverses[kMaxHeadDim];
+  for (int i = 0; balance != nullptr && i < width; ++i)
+    inverses[i] = 1 / balance_factor(balance[i]);
   for (int vector = 0; vector < kPageVectors; ++vector) {
     Floats* column = columns + Index{vector} * width;
     if (vector * kLanes >= open.count) {
@@ -205,6 +86,7 @@ inline void load_rotated_columns(const PageView& open, Side side, Floats* column
       const auto used = slots_of(vector) < static_cast<float>(open.count);
       for (int i = 0; i < width; ++i) column[i] = used ? column[i] : Floats{};
     }
+    for (int i = 0; balance != nullptr && i < width; ++i) column[i] *= inverses[i];
     rotate<Shape::kColumn>(column, width, kHeadroom);
   }
 }
@@ -214,11 +96,10 @@ void encode(const PageView& open, const PageView& sealed, Side side, const Encod
   const int width = target.width;
   Scratch scratch;
   auto* columns = scratch.take<Floats>(Index{kPageVectors} * width);
-  auto* errors = scratch.take<Floats>(width);
   auto* codes = scratch.take<Words>(width);
   auto* by_token = scratch.take<Words>(Index{kPageVectors} * width);  // [width / kLanes][64]
 
-  load_rotated_columns(open, side, columns);
+  load_rotated_columns(open, side, target.balance, columns);
   if (!options.anchor_given) {
     store_mean(columns, width, open.count, scratch.take<float>(width), target.anchors);
   }
@@ -226,7 +107,7 @@ void encode(const PageView& open, const PageView& sealed, Side side, const Encod
   for (int slot = 0; slot < kPageTokens; slot += kLanes) {
     Floats* column = columns + Index{slot / kLanes} * width;
     store_bytes(target.gains + slot, anchor.remove_from(column, options));
-    const Floats scales = ColumnRounder(column, width, target.bits).round(options, errors, codes);
+    const Floats scales = ColumnRounder(column, width, target.bits).round(options, codes);
     store_as(DType::kBFloat16, target.scales + slot, scales);
     if (side == Side::kKeys) {
       pack_codes(codes, width, target.bits, target.words() + slot, kPageTokens);

@@ -8,6 +8,8 @@
 #include "kernels/generic/rotation-inl.h"
 #include "kernels/generic/rope-inl.h"
 #include "kernels/generic/codes-inl.h"
+#include "kernels/generic/balance-inl.h"
+#include "kernels/generic/round-inl.h"
 #include "kernels/generic/encode-inl.h"
 #include "kernels/generic/prefetch-inl.h"
 #include "kernels/generic/decode-inl.h"
@@ -24,6 +26,7 @@ constexpr Kernels kTable{
     .load_row = load_row,
     .store_row = store_row,
     .store_tokens = store_tokens,
+    .key_spreads = key_spreads,
     .encode = encode,
     .decode = decode,
     .turn = turn,

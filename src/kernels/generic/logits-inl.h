@@ -81,7 +81,8 @@ class LogitReader {
     if (page.turn != turn_) [[unlikely]]
       turn_queries(page.turn);
     if (page.keys.bits == 0) return;
-    if (!std::exchange(queries_rounded_, true)) round_queries();
+    if (!queries_rounded_ || !same_balance(balance_, page.keys.balance, width_)) [[unlikely]]
+      round_queries(page.keys.balance);
     keys_.open(page, page.keys);
   }
 
@@ -102,7 +103,7 @@ class LogitReader {
           {rounded_.from(row, width_), page.keys.words(), width_, kPageTokens, out, &prefetcher_},
           rows, page.keys.bits);
     }
-    irregular_ = queries_.softcap != 0 || page.count < kPageTokens ||
+    irregular_ = queries_.softcap != 0 || queries_.offsets != nullptr || page.count < kPageTokens ||
                  page.last > queries_.newest[row] || page.first < queries_.oldest[row + rows - 1];
   }
 
@@ -132,10 +133,13 @@ class LogitReader {
     turn(*queries_.rope, -std::int64_t{turn_}, turned_, queries_.count, width_);
   }
 
-  [[gnu::noinline]] void round_queries() {
+  [[gnu::noinline]] void round_queries(const std::int8_t* balance) {
+    queries_rounded_ = true;
+    balance_ = balance;
     std::copy_n(facing(), Index{queries_.count} * width_, rotated_);
     for (Index row = 0; row < queries_.count; ++row) {
       float* query = rotated_ + row * width_;
+      if (balance != nullptr) apply_balance(balance, query, width_);
       rotate<Shape::kRow>(as_vectors(query), width_, 1 / kHeadroom);
       Floats peak[]{splat(largest_magnitude(query, width_))};
       round_to_bytes(as_vectors(query), width_ / kLanes, peak, rounded_.from(row, width_));
@@ -183,6 +187,7 @@ class LogitReader {
           static_cast<float>(page.slot_reaching(std::int64_t{queries_.newest[row + r]} + 1));
       for (int v = 0; v < kPageVectors; ++v) {
         Floats& logit = logits[r * kPageVectors + v];
+        if (queries_.offsets != nullptr) logit += load(queries_.offsets + Index{v} * kLanes);
         logit = slots_of(v) >= begin ? logit : splat(-kInfinity);
         logit = slots_of(v) < end ? logit : splat(-kInfinity);
       }
@@ -191,9 +196,10 @@ class LogitReader {
 
   const QueryRows& queries_;
   int width_;
-  std::int32_t turn_ = 0;  // Of the current page.
+  std::int32_t turn_ = 0;                 // Of the current page.
+  const std::int8_t* balance_ = nullptr;  // That the queries were rounded for.
   bool queries_rounded_ = false;
-  bool irregular_ = false;  // The current block needs a cap or a mask.
+  bool irregular_ = false;  // The current block needs a cap, offsets or a mask.
   Prefetcher& prefetcher_;
   SealedSide keys_;
   float* turned_;   // [count][width]

@@ -47,7 +47,8 @@ void factor_moments(const std::uint16_t* moments, int width, float damping, floa
   // Gaussian elimination. Entries left of the diagonal are never used, so whole vectors are safe.
   for (int pivot = 0; pivot < width; ++pivot) {
     float* pivot_row = feedback + Index{pivot} * width;
-    const float inverse = 1 / std::max(pivot_row[pivot], damping / 2);
+    const float diagonal = std::max(pivot_row[pivot], damping / 2);
+    const float inverse = 1 / diagonal;
     for (int row = pivot + 1; row < width; ++row) {
       const int first = row / kLanes * kLanes;
       add_scaled_row(feedback + Index{row} * width + first, pivot_row + first, width - first,
@@ -55,5 +56,6 @@ void factor_moments(const std::uint16_t* moments, int width, float damping, floa
     }
     const int first = pivot / kLanes * kLanes;
     scale_row(pivot_row + first, width - first, inverse);
+    pivot_row[pivot] = diagonal;
   }
 }

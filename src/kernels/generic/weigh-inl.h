@@ -3,34 +3,40 @@
 
 constexpr int kWeighRows = 12;
 
-/// `logits`: [pages][kWeighRows][64]. Turns one row into softmax numerators; returns their sum.
-inline float exponentiate_row(Floats* logits, Index pages, float top) {
-  const Floats reference = splat(std::max(top, SoftmaxState::kEmpty));
-  Floats sum{};
+/// The logarithm of one row's softmax denominator. `logits`: [pages][kWeighRows][64].
+template <bool kPrecise>
+float log_sum(const Floats* logits, Index pages, float top, float rival) {
+  const float reference = std::max({top, rival, SoftmaxState::kEmpty});
+  Floats sums[kPageVectors]{};
   for (Index page = 0; page < pages; ++page, logits += Index{kWeighRows} * kPageVectors) {
     TIGHTKV_UNROLL
-    for (int v = 0; v < kPageVectors; ++v) {
-      logits[v] = exp2<true>(logits[v] - reference);
-      sum += logits[v];
-    }
+    for (int v = 0; v < kPageVectors; ++v) sums[v] += exp2<kPrecise>(logits[v] - reference);
   }
-  return reduce<Reduction::kSum>(sum);
+  for (int v = 1; v < kPageVectors; ++v) sums[0] += sums[v];
+  const float sum = reduce<Reduction::kSum>(sums[0]) + std::exp2(rival - reference);
+  return reference + std::log2(std::max(sum, 1.0F));
 }
 
+/// The largest weight is that of the largest exponent, so kMax takes one power for all the rows.
 template <Reduction kHow>
-void fold_weights(const Floats* numerators, Index pages, int rows, const float* shares,
+void fold_weights(const Floats* logits, Index pages, int rows, const float* log_sums,
                   Floats* weights) {
+  constexpr bool kAdds = kHow == Reduction::kSum;
   for (Index page = 0; page < pages; ++page, weights += kPageVectors) {
     Floats folded[kPageVectors];
-    std::copy_n(weights, kPageVectors, folded);
+    std::fill_n(folded, kPageVectors, splat(kAdds ? 0 : -kInfinity));
     for (Index r = 0; r < rows; ++r) {
-      const Floats* row = numerators + (page * kWeighRows + r) * kPageVectors;
+      const Floats* row = logits + (page * kWeighRows + r) * kPageVectors;
       TIGHTKV_UNROLL
       for (int v = 0; v < kPageVectors; ++v) {
-        folded[v] = combine<kHow>(row[v] * shares[r], folded[v]);
+        const Floats exponent = row[v] - log_sums[r];
+        folded[v] = combine<kHow>(kAdds ? exp2<true>(exponent) : exponent, folded[v]);
       }
     }
-    std::copy_n(folded, kPageVectors, weights);
+    TIGHTKV_UNROLL
+    for (int v = 0; v < kPageVectors; ++v) {
+      weights[v] = combine<kHow>(kAdds ? folded[v] : exp2<true>(folded[v]), weights[v]);
+    }
   }
 }
 
@@ -79,14 +85,16 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
       reader.multiply(page, 0, rows, block);
       for_each_strip(keeper, 0, rows, page, block);
     }
-    float shares[kWeighRows]{};
+    float log_sums[kWeighRows]{};
     for (Index r = 0; r < rows; ++r) {
-      const float sum =
-          exponentiate_row(logits + r * kPageVectors, seen, reduce<Reduction::kMax>(tops[r]));
-      shares[r] = 1 / std::max(sum, kTiny);
+      log_sums[r] =
+          (format.keys.bits == 0
+               ? log_sum<true>
+               : log_sum<false>)(logits + r * kPageVectors, seen, reduce<Reduction::kMax>(tops[r]),
+                                 queries.rivals != nullptr ? queries.rivals[row + r] : -kInfinity);
     }
     (reduction == Reduction::kSum
          ? fold_weights<Reduction::kSum>
-         : fold_weights<Reduction::kMax>)(logits, seen, rows, shares, as_vectors(weights));
+         : fold_weights<Reduction::kMax>)(logits, seen, rows, log_sums, as_vectors(weights));
   }
 }

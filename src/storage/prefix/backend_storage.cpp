@@ -13,7 +13,7 @@ class BackendStorage final : public PartStorage {
   BackendStorage(std::shared_ptr<CacheState> cache, std::shared_ptr<PrefixBackend> backend,
                  std::chrono::duration<double> timeout)
       : cache_(std::move(cache)),
-        settings_(cache_->options),
+        settings_(Settings::of_store(cache_->options)),
         backend_(std::move(backend)),
         timeout_(timeout) {}
 

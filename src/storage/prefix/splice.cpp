@@ -2,7 +2,6 @@
 
 #include "lanes/pack.h"
 #include "lanes/read.h"
-#include "lanes/rounding.h"
 #include "lanes/seal.h"
 
 namespace tightkv::detail {
@@ -16,27 +15,18 @@ void cut_lane(const LayerRef& ref, const Lane& from, const Stretch& stretch, Lan
   const Page* pages = from.pages.data();
   to.pages.assign(pages + page_reaching(from, stretch.begin),
                   pages + pages_before(from, stretch.end));
-  // A part belongs to no one lane, so to it a home anchor is an anchor like any other.
-  const auto leave_home = [&] {
-    for (Page& page : to.pages) page.has_home = false;
-    to.attach(ref.runtime.pool, kHomeAnchor, nullptr);
-  };
-  leave_home();
   std::vector<std::uint8_t> keep;
   for (const std::int32_t position : positions_of(ref.config, to)) {
     keep.push_back(position >= stretch.begin && position < stretch.end ? 1 : 0);
   }
   to.held = std::ssize(keep);
-  keep_tokens(ref, to, keep);
-  leave_home();
+  Packing(ref, to, keep).install();
 }
 
 /// `origin` has seen the queries that guide the rounding.
 void seal_lane(const LayerRef& ref, const Lane& origin, Lane& lane) {
   for (Page& page : lane.pages) {
-    if (!sealable(ref.config, page)) continue;
-    Scratch scratch;
-    seal_page(ref, page, key_feedback(ref, origin, scratch.take<float>(feedback_size(ref.config))));
+    if (sealable(ref.config, page)) seal_page_like(ref, origin, page);
   }
 }
 

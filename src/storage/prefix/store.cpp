@@ -59,7 +59,7 @@ Store::Store(const Cache& cache, const PrefixStoreOptions& options, HashFunction
     return;
   }
   const std::string name =
-      std::string(1, kKeyVersion).append(Settings(cache_->options).portable_text());
+      std::string(1, kKeyVersion).append(Settings::of_store(cache_->options).portable_text());
   root_ = hash_(std::as_bytes(std::span(name)));
   storage_ = backend_storage(cache_, std::move(backend), options.timeout);
 }

@@ -1,0 +1,159 @@
+// Chooses codes and scales. Tokens lie along the lanes, so a token's sums are plain vector sums.
+
+/// Rounds kLanes tokens, a column of `width` channels, to codes.
+class ColumnRounder {
+ public:
+  /// Scales each token of `column` to a largest magnitude of 1, so that squares stay in range.
+  ColumnRounder(Floats* column, int width, int bits)
+      : column_(column), width_(width), middle_(middle_code(bits)) {
+    Floats peak{};
+    for (int i = 0; i < width; i += 2) peak = max(max(abs(column[i]), abs(column[i + 1])), peak);
+    const Floats inverse = 1.0F / max(peak, splat(kTiny));
+    Floats energy{};
+    for (int i = 0; i < width; i += 2) {
+      const Floats even = column[i] *= inverse;
+      const Floats odd = column[i + 1] *= inverse;
+      energy += mul_add(even, even, odd * odd);
+    }
+    peak_ = peak;
+    energy_ = energy;
+  }
+
+  /// Writes the codes, and returns the tokens' scales.
+  Floats round(const EncodeOptions& options, Words* codes) const {
+    if (options.gaussian_step == 0) return round_plainly(splat(middle_), codes);
+    const Floats rms = max(sqrt(energy_ / static_cast<float>(width_)), splat(0x1p-20F));
+    if (options.feedback == nullptr) {
+      return round_plainly(best_density(1.0F / (rms * options.gaussian_step)), codes);
+    }
+    // The step lies midway between what a token's mean square asks for and what its peak does. The
+    // errors carried along widen the range, and the more so the fewer the levels.
+    const float gaussian_peak = std::sqrt(2 * std::log(static_cast<float>(width_))) - 0.29F;
+    const float widening = 0.9F + 0.12F * options.gaussian_step;
+    const Floats step = sqrt(rms / gaussian_peak) * (options.gaussian_step * widening);
+    return round_with_feedback(step, options.feedback, codes);
+  }
+
+ private:
+  static constexpr int kSteps = 4;  // Tried for each token, with feedback.
+
+  [[nodiscard]] TIGHTKV_INLINE Ints code_of(Floats x, Floats density) const {
+    return round_to_ints(clamp(mul_add(x, density, splat(middle_)), 0, 2 * middle_));
+  }
+
+  [[nodiscard]] TIGHTKV_INLINE Floats level_of(Ints code) const {
+    return to_floats(code) - middle_;
+  }
+
+  /// Tries the spacing that clips nothing, and a few near the best for a Gaussian. The best is the
+  /// one whose levels leave the longest projection of the token.
+  [[nodiscard]] Floats best_density(Floats gaussian) const {
+    constexpr int kTries = 5;
+    const Floats densities[kTries]{splat(middle_), gaussian * 0.92F, gaussian, gaussian * 1.08F,
+                                   gaussian * 1.17F};
+    Floats dots[kTries]{};
+    Floats norms[kTries]{};
+    for (int i = 0; i < width_; ++i) {
+      const Floats size = abs(column_[i]);  // Levels are symmetric: 1/2, 3/2, ... `middle_`.
+      TIGHTKV_UNROLL
+      for (int t = 0; t < kTries; ++t) {
+        const Floats below = mul_add(size, densities[t], splat(-0.5F));
+        const Floats level = min(to_floats(round_to_ints(below)) + 0.5F, splat(middle_));
+        dots[t] = mul_add(level, size, dots[t]);
+        norms[t] = mul_add(level, level, norms[t]);
+      }
+    }
+    Floats best = densities[0];
+    Floats best_fit{};
+    TIGHTKV_UNROLL
+    for (int t = 0; t < kTries; ++t) {
+      const Floats fit = dots[t] * dots[t] / norms[t];
+      best = fit > best_fit ? densities[t] : best;
+      best_fit = max(fit, best_fit);
+    }
+    return best;
+  }
+
+  /// The scale under which a token's product with its decoded self is its squared norm. The least
+  /// squares scale would shrink every logit and every value a little, which hurts more.
+  [[nodiscard]] Floats unbiased_scale(Floats dot) const {
+    return dot > 0.0F ? max(peak_, splat(kTiny)) * (energy_ / dot) : Floats{};
+  }
+
+  Floats round_plainly(Floats density, Words* codes) const {
+    Floats dot{};
+    for (int i = 0; i < width_; ++i) {
+      const Ints code = code_of(column_[i], density);
+      codes[i] = Words(code);
+      dot = mul_add(level_of(code), column_[i], dot);
+    }
+    return unbiased_scale(dot);
+  }
+
+  /// Adds one channel's `errors`, [kSteps], to the `targets` of so many others, [channels][kSteps].
+  TIGHTKV_INLINE void carry(const Floats* errors, const float* feedback, Index channels,
+                            Floats* targets) const {
+    TIGHTKV_UNROLL
+    for (Index i = 0; i < channels * kSteps; ++i) {
+      targets[i] = mul_add(errors[i % kSteps], splat(feedback[i / kSteps * width_]), targets[i]);
+    }
+  }
+
+  /// From the last channel to the first, each making up for the errors of those before it as far as
+  /// typical queries can tell (GPTQ, Frantar et al. 2022, in the LDL form of Chee et al. 2023).
+  /// Several steps are tried side by side, and each token takes the one that they notice least.
+  Floats round_with_feedback(Floats least_step, const float* feedback, Words* codes) const {
+    constexpr int kBatch = kLanes >= 16 ? 4 : 2;  // Channels whose sums run together.
+    constexpr float kStepGrowth = 0.065F;
+    Scratch scratch;
+    auto* errors = scratch.take<Floats>(Index{width_} * kSteps);
+    auto* tried = scratch.take<Ints>(Index{width_} * kSteps);
+    Floats steps[kSteps];
+    Floats densities[kSteps];
+    Floats costs[kSteps]{};
+    for (int t = 0; t < kSteps; ++t) {
+      steps[t] = least_step * (1 + kStepGrowth * static_cast<float>(t));
+      densities[t] = 1.0F / steps[t];
+    }
+    for (Index first = width_ - kBatch; first >= 0; first -= kBatch) {
+      const float* rows = feedback + first * width_;
+      Floats targets[kBatch * kSteps];
+      TIGHTKV_UNROLL
+      for (int i = 0; i < kBatch * kSteps; ++i) targets[i] = column_[first + i / kSteps];
+      for (Index done = first + kBatch; done < width_; ++done) {
+        carry(errors + done * kSteps, rows + done, kBatch, targets);
+      }
+      TIGHTKV_UNROLL
+      for (int i = kBatch - 1; i >= 0; --i) {
+        const Index channel = first + i;
+        TIGHTKV_UNROLL
+        for (int t = 0; t < kSteps; ++t) {
+          const Ints code = code_of(targets[i * kSteps + t], densities[t]);
+          const Floats rounded = level_of(code) * steps[t];
+          const Floats miss = targets[i * kSteps + t] - rounded;
+          tried[channel * kSteps + t] = code;
+          errors[channel * kSteps + t] = column_[channel] - rounded;
+          costs[t] = mul_add(miss * rows[Index{i} * width_ + channel], miss, costs[t]);
+        }
+        carry(errors + channel * kSteps, rows + channel, i, targets);
+      }
+    }
+    Floats least = costs[0];
+    for (const Floats& cost : costs) least = min(cost, least);
+    Floats dot{};
+    for (Index i = 0; i < width_; ++i) {
+      Ints code = tried[i * kSteps];
+      TIGHTKV_UNROLL
+      for (int t = 1; t < kSteps; ++t) code = costs[t] == least ? tried[i * kSteps + t] : code;
+      codes[i] = Words(code);
+      dot = mul_add(level_of(code), column_[i], dot);
+    }
+    return unbiased_scale(dot);
+  }
+
+  const Floats* column_;
+  int width_;
+  float middle_;
+  Floats peak_{};
+  Floats energy_{};
+};
