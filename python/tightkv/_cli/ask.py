@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt (default: one that suits the model)")
     add("--format", choices=FORMATS, default="int4", help="(default: %(default)s)")
     add("--keep", type=fraction, help="fraction of tokens (default: all, or 0.25 with --policy)")
-    add("--policy", help="what chooses those tokens (default: echo, or keydiff without RoPE)")
+    add("--policy", help="what chooses those tokens (default: far_echo)")
     add("--recent", type=count, default=DEFAULT_RECENT, help=RECENT_HELP)
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
     add("--no-store", action="store_true", help="neither use nor add to the 2 GB of documents kept")
@@ -99,7 +99,8 @@ def _read(
 ) -> Context:
     from tightkv._cli._progress import progress_bar
     from tightkv._measure.quality.setting import float16_bytes
-    from tightkv.transformers._context import Context, safe_keep
+    from tightkv.transformers._context import Context
+    from tightkv.transformers._policies import safe_keep
 
     keep = arguments.keep or (_KEEP_WITH_POLICY if arguments.policy else None)
     with progress_bar() as bar, warnings.catch_warnings(record=True) as troubles:

@@ -1,4 +1,4 @@
-"""Measure what formats and policies cost a model: KL, and recall of facts hidden in a text."""
+"""Measure what formats and policies cost a model: KL, recall, RULER, or your own questions."""
 
 from __future__ import annotations
 
@@ -10,25 +10,36 @@ from typing import TYPE_CHECKING
 from tightkv._cli._arguments import RECENT_HELP, add_model_arguments, count, fraction, positive
 from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
+from tightkv._measure.quality.questions import ANSWER_TOKENS, parse_questions
 
 if TYPE_CHECKING:
     from tightkv._measure.quality.setting import Setting
 
-_MEASURES = ("kl", "recall")
+_MEASURES = ("kl", "recall", "ruler", "questions")
 _DEFAULT = " (default: %(default)s)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="the text to measure on")
+    add(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="a text to measure on, or a .jsonl file of questions",
+    )
     add_model_arguments(parser)
-    add("--measure", nargs="+", choices=_MEASURES, default=_MEASURES, help="(default: both)")
+    add("--measure", nargs="+", choices=_MEASURES, help="(default: kl and recall, or questions)")
     add("--output", type=Path, default="results", metavar="FOLDER", help=_DEFAULT)
 
     add = parser.add_argument_group("caches", "Every combination is measured.").add_argument
     add("--format", nargs="+", choices=FORMATS, default=["int8", "int4"], help=_DEFAULT)
     add("--keep", nargs="+", type=fraction, default=[1.0], help="fractions of tokens" + _DEFAULT)
-    add("--policy", nargs="+", help="such as kvzip or echo:ahead=64 (default: as for ask)")
+    add(
+        "--policy",
+        nargs="+",
+        help="as in kvzip, echo:ahead=64 or mine.py:score (default: far_echo)",
+    )
+    add("--budget", type=positive, metavar="N", help="tokens a head, evicted while reading")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
     add("--recent", type=count, metavar="N", help=RECENT_HELP)
     add("--sinks", type=count, metavar="N", help="first tokens kept exact (default: 4)")
@@ -36,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("KL").add_argument
     add("--kl-windows", type=positive, default=4, metavar="N", help=_DEFAULT)
     add("--kl-tokens", type=positive, default=2048, metavar="N", help="in a window" + _DEFAULT)
+    add("--kl-scored", type=positive, metavar="N", help="last tokens of a window (default: half)")
     add("--tokens-per-call", type=positive, default=64, metavar="N", help=_DEFAULT)
 
     add = parser.add_argument_group("recall").add_argument
@@ -43,11 +55,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recall-tokens", type=positive, default=4000, metavar="N", help="in each" + _DEFAULT)
     add("--facts", type=positive, default=20, metavar="N", help="in each" + _DEFAULT)
     add("--free-answers", type=count, default=0, metavar="N", help="in each" + _DEFAULT)
-    add("--seed", type=int, default=0, metavar="N", help=_DEFAULT)
+    add("--seed", type=int, default=0, metavar="N", help="for RULER too" + _DEFAULT)
+
+    add = parser.add_argument_group("RULER and questions").add_argument
+    add("--ruler-tokens", type=positive, default=4000, metavar="N", help=_DEFAULT)
+    add("--ruler-samples", type=positive, default=5, metavar="N", help="of each task" + _DEFAULT)
+    add("--answer-tokens", type=positive, default=ANSWER_TOKENS, metavar="N", help=_DEFAULT)
+    add("--question-first", action="store_true", help="read the question before evicting")
+    add("--system", metavar="TEXT", help="a system prompt")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = read_document(arguments.file)
+    text, measures = read_document(arguments.file), _measures(arguments)
+    tasks = []
+    if "questions" in measures:
+        tasks = parse_questions(text, str(arguments.file), arguments.answer_tokens)
 
     from tightkv._cli._model import load_model
     from tightkv._cli._progress import progress_bar
@@ -55,9 +77,14 @@ def run(arguments: argparse.Namespace) -> None:
     from tightkv._measure.quality.recall import RecallMethod
     from tightkv._measure.quality.report import write_report
     from tightkv._measure.quality.study import Study
-    from tightkv.transformers._context import default_policy
+    from tightkv._measure.quality.tasks import TaskMethod
+    from tightkv.transformers._chat import ChatFormat
+    from tightkv.transformers._model import position_limit
 
-    kl = KlMethod(arguments.kl_windows, arguments.kl_tokens, arguments.tokens_per_call)
+    settings = _settings(arguments)
+    kl = KlMethod(
+        arguments.kl_windows, arguments.kl_tokens, arguments.tokens_per_call, arguments.kl_scored
+    )
     recall = RecallMethod(
         arguments.contexts,
         arguments.recall_tokens,
@@ -66,13 +93,25 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.seed,
     )
     model, tokenizer = load_model(arguments.model, arguments.dtype)
+    if "ruler" in measures:
+        from tightkv._measure.quality.ruler import RulerMethod, ruler_tasks
+
+        ruler = RulerMethod(arguments.ruler_tokens, arguments.ruler_samples, arguments.seed)
+        if ruler.tokens > position_limit(model):
+            raise ValueError(
+                f"RULER's prompts have {ruler.tokens:,} tokens, but the model reads at most "
+                f"{position_limit(model):,}; lower --ruler-tokens"
+            )
+        tasks = ruler_tasks(ChatFormat(tokenizer, arguments.system), text, ruler)
     study = Study(
         model,
         tokenizer,
         text,
-        _settings(arguments, arguments.policy or [default_policy(model, {})]),
-        kl if "kl" in arguments.measure else None,
-        recall if "recall" in arguments.measure else None,
+        settings,
+        kl if "kl" in measures else None,
+        recall if "recall" in measures else None,
+        TaskMethod(arguments.question_first, arguments.system) if tasks else None,
+        tasks,
     )
     arguments.output.mkdir(parents=True, exist_ok=True)
     with progress_bar() as bar:
@@ -82,16 +121,29 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Saved in {arguments.output}")
 
 
-def _settings(arguments: argparse.Namespace, policies: list[str]) -> list[Setting]:
-    from tightkv._measure.quality.setting import Setting
+def _measures(arguments: argparse.Namespace) -> set[str]:
+    has_questions = arguments.file.suffix.lower() in (".jsonl", ".ndjson")
+    measures = set(arguments.measure or (["questions"] if has_questions else ["kl", "recall"]))
+    if "questions" in measures and len(measures) > 1:
+        raise ValueError(
+            "--measure questions takes a file of questions, and the others a text; run them apart"
+        )
+    return measures
 
-    given = {name: getattr(arguments, name) for name in ("value_format", "recent", "sinks")}
-    options = {name: value for name, value in given.items() if value is not None}
-    if arguments.policy and min(arguments.keep) == 1:
-        raise ValueError("--policy has no effect when all tokens are kept; add --keep, as in 0.25")
-    combinations = itertools.product(arguments.format, policies, arguments.keep)
+
+def _settings(arguments: argparse.Namespace) -> list[Setting]:
+    from tightkv._measure.quality.setting import Setting
+    from tightkv.transformers._policies import DEFAULT_POLICY
+
+    names = ("value_format", "recent", "sinks", "budget")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if arguments.policy and min(arguments.keep) == 1 and not arguments.budget:
+        raise ValueError(
+            "--policy has no effect when all tokens are kept; add --keep, as in 0.25, or --budget"
+        )
+    policies = arguments.policy or [DEFAULT_POLICY]
     settings = (
-        Setting(format, policy if keep < 1 else None, keep, options)
-        for format, policy, keep in combinations
+        Setting(format, policy if keep < 1 or arguments.budget else None, keep, options)
+        for format, policy, keep in itertools.product(arguments.format, policies, arguments.keep)
     )
     return list({setting.label: setting for setting in settings}.values())

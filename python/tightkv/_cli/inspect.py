@@ -41,7 +41,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, tightkv.Rope):
         return f"{len(value.inv_freq)} {'interleaved ' if value.interleaved else ''}frequencies"
     if isinstance(value, tightkv.Policy):
-        given = {**value.parameters, "share": value.share}
+        given = {**value.parameters, "share": value.share, "summaries": value.summaries or None}
         return " ".join([value.name, *(f"{k}={v}" for k, v in given.items() if v is not None)])
     if isinstance(value, str):
         return ascii(value)[1:-1] or "none"  # A file's text must not drive the terminal.

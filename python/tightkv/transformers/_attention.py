@@ -44,6 +44,7 @@ class AttentionCall:
     scale: float
     softcap: float | None
     sink_logits: torch.Tensor | None
+    module: Any  # The model's attention.
 
 
 def check_arguments(index: int, options: Mapping[str, Any], inputs: Collection[str]) -> None:

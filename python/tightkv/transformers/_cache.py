@@ -12,13 +12,16 @@ from transformers import Cache, PreTrainedModel
 
 import tightkv
 from tightkv import _convert
+from tightkv._options import PolicyArgument
 from tightkv._snapshot_settings import saved_keywords
 from tightkv.transformers._batch import Batch
+from tightkv.transformers._evicting import evict_row
 from tightkv.transformers._hooks import install_hooks
 from tightkv.transformers._identity import glance, model_identity
 from tightkv.transformers._layout import per_layer
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._model import plain_model
+from tightkv.transformers._policies import NO_POLICY
 from tightkv.transformers._prefill import go_back
 from tightkv.transformers._probe import layout_of
 from tightkv.transformers._replaying import replaying_policy
@@ -40,7 +43,8 @@ class TightCache(Cache):
     `generate` takes the whole conversation, and goes on from what the cache has of it.
 
     `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope`, `dtype` and `identity`
-    come from the model unless they are given. The model still works with stock caches afterwards.
+    come from the model unless they are given. A `budget` brings the default policy, and a policy
+    its summaries. The model still works with stock caches afterwards.
 
     With a `store` (a directory, a Redis URL or a `ModelStore`), `generate` starts from the longest
     prefix of its prompt that was stored with the same `salt`, and stores what is new.
@@ -91,14 +95,18 @@ class TightCache(Cache):
         return tuple(RowSequence(row, batch.identity) for row in batch.rows.sequences)
 
     def evict(self, keep: float, *, share: str | None = None) -> None:
-        """Keeps that fraction of the tokens held in each row; see `tightkv.Sequence.evict`."""
+        """Keeps that fraction of the tokens held in each row; see `tightkv.Sequence.evict`.
+
+        A row too short to gain from it keeps more, or all. Without a `policy`, the model reads the
+        tokens again to score them.
+        """
         check_keep(keep)
         batch = self._batch
         with batch.lock:
             # One row changes in place, so that eviction works in a full cache.
             rows = batch.rows if self.batch_size == 1 else batch.rows.fork()
-            for sequence in rows.sequences:
-                sequence.evict(keep, share=share)
+            for sequence, history in zip(rows.sequences, rows.history, strict=True):
+                evict_row(batch, sequence, history, keep, share, TightCache)
             batch.start_from(rows)
         if keep < 1:
             batch.warn_if_nothing_can_be_evicted()
@@ -137,6 +145,7 @@ class TightCache(Cache):
         if not isinstance(store, ModelStore):
             identity = given["identity"] if "identity" in given else model_identity(model)
             options = saved | options | {"identity": identity}
+            options["policy"] = options["policy"] or NO_POLICY
         cache = cls(model, **options)
         batch = cache._batch
         batch.is_named = "identity" in given
@@ -237,7 +246,7 @@ def check_keep(keep: float) -> None:
         raise ValueError(f"keep is {keep}, expected a fraction in (0, 1]; 0.25 keeps a quarter")
 
 
-def _check_core_policy(policy: object) -> None:
+def _check_core_policy(policy: PolicyArgument) -> None:
     if replaying := replaying_policy(policy):
         raise ValueError(
             f"policy {replaying.name!r} asks the model to repeat its context, which takes a "

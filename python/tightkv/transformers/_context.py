@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
 from tightkv._core import DEFAULT_RECENT
+from tightkv._options import PolicyArgument
 from tightkv._snapshot_settings import saved_keywords
 from tightkv.transformers._answering import MAX_NEW_TOKENS, WithoutDocument, generate_keywords
 from tightkv.transformers._batch import batch_of
@@ -25,10 +25,11 @@ from tightkv.transformers._lengths import (
     rope_stage,
 )
 from tightkv.transformers._model import plain_model
+from tightkv.transformers._policies import DEFAULT_POLICY, safe_keep
 from tightkv.transformers._prefill import Progress
 from tightkv.transformers._probe import layout_of
 from tightkv.transformers._replaying import eviction_salt, replaying_policy
-from tightkv.transformers._reuse import read
+from tightkv.transformers._reuse import read, take_stored
 from tightkv.transformers._store import ModelStore, StoreArgument, given_options
 from tightkv.transformers._tokens import common_length
 
@@ -36,13 +37,17 @@ from tightkv.transformers._tokens import common_length
 class Context:
     """Reads `text` into a `TightCache`, and keeps the fraction `keep` of it. No question is seen.
 
-    `options` are `TightCache`'s. Given `keep` or `budget`, the policy defaults to "echo", or to
-    "keydiff" for a model without fixed RoPE. With `keep` it may also be "kvzip", which reads the
-    text twice. A text too short to gain from `keep` stays whole. `system` is the system prompt.
+    `options` are `TightCache`'s. Given `keep` or `budget`, the policy defaults to "far_echo". With
+    `keep` it may also be "kvzip", which reads the text twice.
+    A text too short to gain from `keep` stays whole. `system` is the system prompt.
     `progress` is called with the tokens done so far and their total.
 
     With a `store`, only what it lacks is read. An evicted context is stored whole.
     """
+
+    cache: TightCache
+    _chat: ChatFormat
+    _limit: int | None
 
     def __init__(
         self,
@@ -62,14 +67,15 @@ class Context:
         if keep is not None:
             check_keep(keep)
         model, options = plain_model(model), given_options(options, store)
-        replaying = replaying_policy(options.get("policy"))
+        asked = options.get("policy")
+        replaying = replaying_policy(asked)
         if replaying:
             replaying.check(keep, options.get("budget"))
             del options["policy"]
-            if not isinstance(store, ModelStore):  # Without any that would only stop eviction.
-                options.setdefault("window", layout_of(model).core_options({})["window"])
-        elif options.get("policy") is None and (keep or options.get("budget")):
-            options["policy"] = default_policy(model, options)
+            if not isinstance(store, ModelStore):
+                options["policy"] = replaying.first_reading()
+        elif asked is None and (keep or options.get("budget")):
+            options["policy"] = DEFAULT_POLICY
 
         self._set_up(model, tokenizer, system, TightCache(model, store=store, **options), options)
         opening = self._chat.opening(text, self._limit)
@@ -93,8 +99,14 @@ class Context:
         salt = eviction_salt(keep or 1, replaying)
         if stage := rope_stage(model.config, len(tokens)):
             salt += f" rope={stage}"  # Stores from 0.1.0 hold these with mixed frequencies.
-        first_reading = _reading(progress, 0, readings)
         forget_longest_prompt(model, len(tokens))
+        is_shared = store is not None and not isinstance(store, ModelStore)
+        if is_shared and (earlier := _released_options(model, options, asked)):
+            stored = TightCache(model, store=store, **earlier)
+            if take_stored(model, stored, tokens, salt):
+                self.cache = stored
+                return
+        first_reading = _reading(progress, 0, readings)
         read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
 
     @classmethod
@@ -215,23 +227,17 @@ class Context:
         return str(self._tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
 
 
-def default_policy(model: PreTrainedModel, options: dict[str, Any]) -> str:
-    """The best policy that needs no second pass over the text."""
-    given = {name: options[name] for name in ("rope",) if name in options}
-    ropes = per_layer(layout_of(plain_model(model)).core_options(given), "rope")
-    return "keydiff" if None in ropes else "echo"
-
-
-def safe_keep(keep: float | None, tokens: int, recent: int | Sequence[int]) -> float | None:
-    """The fraction to keep, so that the recent tokens take at most half of the places.
-
-    They always stay, so they would crowd out the rest. None where raising the fraction would keep
-    over a quarter: the text is then so short that eviction risks answers to save next to nothing.
-    """
-    fewest = 2 * int(np.max(recent))
-    if keep is None or keep * tokens >= fewest:
-        return keep
-    return fewest / tokens if tokens >= 4 * fewest else None
+def _released_options(
+    model: PreTrainedModel, options: dict[str, Any], asked: PolicyArgument
+) -> dict[str, Any] | None:
+    """Those under which release 0.1.0 stored the same context, if it chose another policy."""
+    if isinstance(asked, str) and replaying_policy(asked):
+        # Without any window that would only stop eviction.
+        return {"window": layout_of(model).core_options({})["window"]} | options | {"policy": None}
+    if asked is not None or options.get("policy") is None:
+        return None
+    ropes = per_layer(layout_of(model).core_options(options), "rope")
+    return options | {"policy": "keydiff" if None in ropes else "echo"}
 
 
 def tokens_seen(cache: TightCache) -> list[int]:

@@ -101,7 +101,7 @@ class ForwardPass:
         queries, keys, values, to_values = core_tensors(layer, module, query, stored)
         scale = options.get("scaling") or query.shape[-1] ** -0.5
         softcap, sink_logits = options.get("softcap"), options.get("s_aux")
-        call = AttentionCall(number, queries, keys, values, scale, softcap, sink_logits)
+        call = AttentionCall(number, queries, keys, values, scale, softcap, sink_logits, module)
         beyond = self._seen_beyond(layer, attention_mask) if self.reads_masks else None
         if before is None:
             if layer.shared:

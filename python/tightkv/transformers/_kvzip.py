@@ -1,14 +1,13 @@
 """KVzip (Kim et al., 2025): a token matters if the model looks at it to repeat the context.
 
-The model is made to repeat each chunk of its context, and a key of that chunk scores the largest
-weight that any query of its group gives it. The paper normalises the weights over the chunk and
-the replay; here they are the model's own, over everything that the query sees. Also unlike the
-paper, heads are partly levelled before they compete.
+The model is made to repeat each chunk of its context. As in KVzip+ (Jégou and Jeblick, 2026), a key
+of that chunk scores the most that it adds to any hidden state, relative to that state's size. The
+papers normalise attention over the chunk and the replay; here it is the model's own, over all that
+the query sees. Also unlike them, a token stays if the first reading scored it high.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,8 +17,9 @@ import torch
 from transformers import PreTrainedModel
 
 from tightkv.transformers._attention import AttentionCall, logits
-from tightkv.transformers._batch import batch_of
+from tightkv.transformers._batch import Batch, batch_of
 from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._evicting import Scores, policy_scores
 from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import Progress, prefill
 
@@ -31,13 +31,15 @@ _SHORTEST_CHUNK = 64
 _CUE = 8  # Tokens before a chunk that are repeated too, so that the model finds its place.
 _INSTRUCTION = "Repeat the text above word for word."
 
-# A head's scores are divided by this power of their mean. At 0, heads that copy take nearly every
-# place, and those that spread their attention starve in a long context. At 1, heads are treated
-# almost alike. Recall is flat from 0.6 to 0.8.
+_COMMON_QUANTILE = 0.85  # Two kinds of score are put on one scale by agreeing at this quantile.
+
+# A replay alone starves the heads that spread their attention. So without the first reading's
+# scores, those of a head are divided by this power of their mean.
 _LEVELLING = 0.6
 
-# [layer][head][token held]; None for a layer with a window.
-Scores = list[list[npt.NDArray[np.float32]] | None]
+_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense")
+
+_Array = npt.NDArray[np.float32]
 
 
 def kvzip_scores(
@@ -51,57 +53,95 @@ def kvzip_scores(
     room = position_limit(model) - len(tokens) - len(request) - _CUE
     chunk_size = min(_BLOCK, max(_SHORTEST_CHUNK, room))
 
-    scores = {
-        layer: torch.zeros(heads, len(tokens))
-        for layer, heads in enumerate(batch.kv_heads)
-        if batch.windows[layer] is None
-    }
+    replay = _Replay(batch, len(tokens))
     block_size = _BLOCK // chunk_size * chunk_size
     for start in range(0, len(tokens), chunk_size):
         if start % block_size == 0:
-            block = _read_keys(cache, scores, slice(start, start + block_size))
-        offset, end = start % block_size, min(start + chunk_size, len(tokens))
-        replay = cache.fork()
-        batch_of(replay).observer = partial(
-            _raise_scores,
-            {layer: keys[:, offset : offset + chunk_size] for layer, keys in block.items()},
-            {layer: best[:, start:end] for layer, best in scores.items()},
-        )
-        prefill(model, replay, request + tokens[max(0, start - _CUE) : end])
+            replay.read_block(slice(start, start + block_size))
+        end, fork = min(start + chunk_size, len(tokens)), cache.fork()
+        batch_of(fork).observer = replay.note_call
+        repeated = request + tokens[max(0, start - _CUE) : end]
+        prefill(model, fork, repeated, on_hidden_states=partial(replay.score, start, end))
         if progress is not None:
             progress(end, len(tokens))
-    for best in scores.values():
-        best /= best.mean(dim=1, keepdim=True).clamp_min(1e-30) ** _LEVELLING
-    return [
-        list(scores[layer].numpy()) if layer in scores else None
-        for layer in range(len(batch.windows))
-    ]
+
+    scores = {layer: best.numpy() for layer, best in replay.scores.items()}
+    if scores and batch.options.get("policy") is not None:
+        first = {layer: np.stack(x) for layer, x in enumerate(policy_scores(batch)) if x}
+        scores, first = _on_common_scale(scores), _on_common_scale(first)
+        scores = {layer: np.maximum(best, first[layer]) for layer, best in scores.items()}
+    else:
+        for best in scores.values():
+            best /= best.mean(axis=1, keepdims=True).clip(1e-30) ** _LEVELLING
+    return [list(scores[layer]) if layer in scores else None for layer in range(len(batch.windows))]
 
 
-def _read_keys(
-    cache: TightCache, layers: Iterable[int], positions: slice
-) -> dict[int, torch.Tensor]:
-    """[KV heads, tokens, dim] for each layer."""
-    (sequence,), heads = cache.sequences, batch_of(cache).kv_heads
-    return {
-        layer: torch.from_numpy(
-            np.stack([sequence.read(layer, head)[1][positions] for head in range(heads[layer])])
-        )
-        for layer in layers
-    }
+def _on_common_scale(scores: dict[int, _Array]) -> dict[int, _Array]:
+    everything = np.concatenate([layer.ravel() for layer in scores.values()])
+    unit = max(float(np.quantile(everything, _COMMON_QUANTILE)), 1e-30)
+    return {layer: own / unit for layer, own in scores.items()}
 
 
-def _raise_scores(
-    keys: dict[int, torch.Tensor],
-    scores: dict[int, torch.Tensor],
-    call: AttentionCall,
-    log_sums: torch.Tensor,
-) -> None:
-    """Raises each key's score to the largest weight that this call gave it."""
-    if call.layer not in keys:
-        return
-    group = call.queries.shape[1] // len(keys[call.layer])
-    heads = zip(call.queries[0].split(group), log_sums.T.split(group), strict=True)
-    for (queries, sums), own, best in zip(heads, keys[call.layer], scores[call.layer], strict=True):
-        weights = (logits(call, queries, own[None]) - sums[..., None]).amax(dim=(0, 1)).exp()
-        torch.maximum(best, weights, out=best)
+class _Replay:
+    """The scores so far, [KV heads, tokens] for each layer without a window."""
+
+    def __init__(self, batch: Batch, tokens: int) -> None:
+        self.scores = {
+            layer: torch.zeros(heads, tokens)
+            for layer, heads in enumerate(batch.kv_heads)
+            if batch.windows[layer] is None
+        }
+        self._batch = batch
+        self._calls: list[tuple[AttentionCall, torch.Tensor]] = []
+        self._block_start = 0
+        self._block: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._grams: dict[int, torch.Tensor] = {}
+
+    def read_block(self, positions: slice) -> None:
+        """Takes the keys and values, [tokens, KV heads, dim], of the chunks to come."""
+        (sequence,) = self._batch.rows.sequences
+        self._block_start = positions.start
+        for layer, best in self.scores.items():
+            heads, tokens = best[:, positions].shape
+            shape = self._batch.layout.attention[layer]
+            keys, values = (
+                torch.empty(tokens, heads, x) for x in (shape.head_dim, shape.value_dim)
+            )
+            sequence.read_range(layer, positions.start, keys, values)
+            self._block[layer] = keys, values
+
+    def note_call(self, call: AttentionCall, log_sums: torch.Tensor) -> None:
+        if call.layer in self.scores:
+            self._calls.append((call, log_sums))
+
+    @torch.no_grad()
+    def score(self, start: int, end: int, hidden_states: tuple[torch.Tensor, ...]) -> None:
+        """Raises the scores of the tokens from `start` to `end` by the pass just made."""
+        own = slice(start - self._block_start, end - self._block_start)
+        for call, log_sums in self._calls:
+            keys, values = (side[own].transpose(0, 1) for side in self._block[call.layer])
+            states = hidden_states[self._batch.layout.attention[call.layer].index]
+            sizes = states.float().movedim(-2, 0).flatten(1).norm(dim=1).clamp_min(1e-30)
+            shifts = (log_sums.T + sizes.log()).unflatten(0, (len(keys), -1))
+            queries = call.queries[0].unflatten(0, (len(keys), -1))
+            grams = self._gram(call).unflatten(0, (len(keys), -1))
+            for head, best in enumerate(self.scores[call.layer][:, start:end]):
+                weights = logits(call, queries[head], keys[head, None]) - shifts[head, ..., None]
+                added = ((values[head] @ grams[head]) * values[head]).sum(-1).clamp_min(0).sqrt()
+                torch.maximum(best, (weights.amax(1).exp() * added).amax(0), out=best)
+        self._calls = []
+
+    def _gram(self, call: AttentionCall) -> torch.Tensor:
+        """[heads, dim, dim]: gives a value's squared length after the output projection.
+
+        That is taken to keep lengths, unless it is a plain matrix that takes the values as stored.
+        """
+        if id(call.module) not in self._grams:
+            heads, dim = call.queries.shape[1], call.values.shape[-1]
+            parts = torch.eye(dim).expand(heads, -1, -1)
+            for name in _OUTPUT_PROJECTIONS:
+                linear = getattr(call.module, name, None)
+                if type(linear) is torch.nn.Linear and linear.in_features == heads * dim:
+                    parts = linear.weight.float().T.unflatten(0, (heads, dim))
+            self._grams[id(call.module)] = parts @ parts.mT
+        return self._grams[id(call.module)]

@@ -10,6 +10,7 @@ import tightkv
 from tightkv import _convert
 from tightkv.transformers._layers import LayerKinds
 from tightkv.transformers._model import DTYPES
+from tightkv.transformers._policies import core_policy
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Layout:
             "dtype": DTYPES[self.dtype] if keeps_own_dtype else "float16",
             "rope": [layer.rope for layer in layers],
             **given,
+            "policy": core_policy(given),
         }
         self._check_rope(options)
         return options

@@ -36,22 +36,33 @@ class Prompt:
 
 
 def prefill(
-    model: PreTrainedModel, cache: Cache, tokens: list[int], progress: Progress | None = None
+    model: PreTrainedModel,
+    cache: Cache,
+    tokens: list[int],
+    progress: Progress | None = None,
+    on_hidden_states: Callable[[tuple[torch.Tensor, ...]], None] | None = None,
 ) -> None:
-    """Adds `tokens` to any cache of one row, without the output layer."""
+    """Adds `tokens` to any cache of one row, without the output layer.
+
+    `on_hidden_states` is given each layer's input, after every pass.
+    """
     batch, seen = find_batch(cache), cache.get_seq_length()
     past, offsets = np.zeros((1, seen), np.int64), np.zeros(1, np.int64)
     if batch is not None and seen:
         past, offsets = batch.rows.history, batch.rows.offsets
     prompt = text_prompt(model, np.hstack([past, np.array([tokens], np.int64)]), offsets)
     for stop in stops(cache, prompt, len(prompt), CHUNK):
-        feed(model.base_model, cache, prompt, stop)
+        if on_hidden_states is None:
+            feed(model.base_model, cache, prompt, stop)
+        else:
+            output = feed(model.base_model, cache, prompt, stop, output_hidden_states=True)
+            on_hidden_states(output.hidden_states)
         if progress is not None:
             progress(stop - seen, len(tokens))
 
 
 @torch.no_grad()
-def feed(model: torch.nn.Module, cache: Cache, prompt: Prompt, stop: int) -> None:
+def feed(model: torch.nn.Module, cache: Cache, prompt: Prompt, stop: int, **options: Any) -> Any:
     """One pass, from where the cache ends."""
     start, real = cache.get_seq_length(), prompt.tokens[:, :stop] != PADDING
     ids = torch.from_numpy(prompt.tokens.clip(0)) if prompt.ids is None else prompt.ids
@@ -61,7 +72,8 @@ def feed(model: torch.nn.Module, cache: Cache, prompt: Prompt, stop: int) -> Non
         inputs["attention_mask"] = torch.from_numpy(real).long()
     if "logits_to_keep" in input_names(model):
         inputs["logits_to_keep"] = 1
-    model(**inputs, **({} if start else prompt.media), use_cache=True, **passing(cache))
+    media = {} if start else prompt.media
+    return model(**inputs, **media, **options, use_cache=True, **passing(cache))
 
 
 def stops(

@@ -10,6 +10,7 @@ from transformers import Cache, PreTrainedModel
 from tightkv._core import PAGE_TOKENS
 from tightkv.transformers._batch import Batch, batch_of
 from tightkv.transformers._lengths import rope_stage
+from tightkv.transformers._policies import DEFAULT_SUMMARIES
 from tightkv.transformers._prefill import CHUNK, Progress, Prompt, feed, prefill, stops, text_prompt
 from tightkv.transformers._rows import Rows, join_rows
 from tightkv.transformers._tokens import EMBEDDING, MEDIA, PADDING, Tokens
@@ -38,6 +39,13 @@ def read(
             if compress is not None:
                 compress()
             put(batch, whole=salt)
+
+
+def take_stored(model: PreTrainedModel, cache: Cache, tokens: list[int], salt: str) -> bool:
+    """Fills an empty TightCache with what `read` stored whole, if its store has that."""
+    batch, prompt = batch_of(cache), text_prompt(model, np.array([tokens], np.int64))
+    with batch.reading(prompt.tokens):
+        return _take_whole(batch, prompt.tokens, salt)
 
 
 def read_ahead(
@@ -105,7 +113,7 @@ def read_rows(
 
 def put(batch: Batch, whole: str | None = None) -> bool:
     """Stores the rows as prefixes, or `whole` under that salt. Says whether the store took any."""
-    rows, salt = batch.rows, _salt(batch, whole or "")
+    rows, salt = batch.rows, _salt(batch) if whole is None else _whole_salt(batch, whole)
     if batch.store is None or salt is None or rows.weights != batch.weights or rows.stage is None:
         return False
     has_media = (rows.history <= MEDIA).any()  # Their marks tell of their positions too.
@@ -117,7 +125,7 @@ def put(batch: Batch, whole: str | None = None) -> bool:
 
 
 def _take_whole(batch: Batch, tokens: Tokens, settings: str) -> bool:
-    salt = _salt(batch, settings)
+    salt = _whole_salt(batch, settings)
     if batch.store is None or salt is None or (tokens <= MEDIA).any():
         return False
     if (hit := batch.store._whole(tokens[0], salt)) is None:
@@ -132,6 +140,16 @@ def _adopted(batch: Batch, hit: Rows, prompt: Prompt) -> Rows:
         offset = int(positions[..., 0, hit.seen].flatten()[-1]) - hit.seen
     stage = rope_stage(batch.model.config, hit.seen)
     return replace(hit, offsets=np.array([offset]), weights=batch.weights, stage=stage)
+
+
+def _whole_salt(batch: Batch, settings: str) -> str | None:
+    """What an eviction left depends on the summaries too, and on a function, which has no name."""
+    policy = batch.options.get("policy")
+    if policy is not None and policy.function is not None:
+        return None
+    if policy is not None and policy.summaries != DEFAULT_SUMMARIES:
+        settings += f" summaries={policy.summaries}"
+    return _salt(batch, settings)
 
 
 def _salt(batch: Batch, settings: str = "") -> str | None:

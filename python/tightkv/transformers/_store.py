@@ -18,6 +18,7 @@ from tightkv.transformers._identity import bytes_digest, glance, model_identity
 from tightkv.transformers._layers import RecurrentState
 from tightkv.transformers._layout import Layout, per_layer
 from tightkv.transformers._model import plain_model
+from tightkv.transformers._policies import core_policy
 from tightkv.transformers._probe import layout_of
 from tightkv.transformers._rows import Rows
 from tightkv.transformers._tokens import PADDING, Tokens
@@ -105,9 +106,13 @@ class ModelStore(tightkv.PrefixStore):
     def _check_fits(self, model: PreTrainedModel, options: Mapping[str, Any]) -> None:
         """Its own model fits whatever has become of its weights."""
         wanted = dict(options)
+        if wanted.get("policy") is not None:
+            wanted["policy"] = core_policy(wanted)
+        elif self._given.get("policy") is None:
+            wanted.pop("policy", None)
         if model is not self._model():
             given = {name: value for name, value in self._given.items() if name != "salt"}
-            wanted = layout_of(model).core_options(given | wanted)
+            wanted = layout_of(model).core_options(given | dict(options))
             wanted |= {"window": options.get("window", self._options["window"])}
             wanted |= {} if "identity" in wanted else {"identity": model_identity(model)}
         parameters = inspect.signature(tightkv.Cache).parameters

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tightkv._measure.quality.setting import Setting, float16_bytes
-from tightkv._measure.quality.thinning import Thinner
+from tightkv._measure.quality.thinning import compressed, own_bytes
 from tightkv.transformers import TightCache
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._keyword import passing
@@ -18,11 +19,12 @@ _WINDOW_SPACING = 3  # In window lengths, so that windows fall in different arti
 
 @dataclass(frozen=True)
 class KlMethod:
-    """The second half of each window is scored. A setting that evicts does so at the middle."""
+    """The end of each window is scored. A setting that keeps a fraction evicts just before."""
 
     windows: int = 4
     tokens: int = 2048
     tokens_per_call: int = 64
+    scored: int | None = None  # Tokens; by default half of a window.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ def kl_windows(
             f"KL windows have {method.tokens:,} tokens, expected from 2 to the model's "
             f"{position_limit(model):,}; set --kl-tokens"
         )
+    if method.scored is not None and method.scored >= method.tokens:
+        raise ValueError(
+            f"{method.scored:,} tokens are to be scored in windows of {method.tokens:,}, expected "
+            "fewer; lower --kl-scored"
+        )
     tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     needed = method.windows * method.tokens
     if len(tokens) < needed:
@@ -65,17 +72,25 @@ def measure_kl(
     settings: Sequence[Setting],
     tokens_per_call: int,
     on_step: Callable[[], None] = lambda: None,
+    scored: int | None = None,
 ) -> list[KlResult]:
     """`on_step` is called once for each window and setting."""
     chat = ChatFormat(tokenizer)
-    runs: list[list[_Run]] = [[] for _ in settings]
+    runs: dict[str, list[_Run]] = {setting.label: [] for setting in settings}
     for window in windows:
-        logits = model(window[None], logits_to_keep=len(window) // 2, use_cache=False).logits
+        count = scored or len(window) // 2
+        logits = model(window[None], logits_to_keep=count, use_cache=False).logits
         stock = logits[0].float().log_softmax(dim=-1)
-        for setting, setting_runs in zip(settings, runs, strict=True):
-            setting_runs.append(_run(model, chat, window, stock, setting, tokens_per_call))
+        read = partial(_read, model, window[:-count], tokens_per_call)
+        for setting, cache in compressed(model, chat, settings, read):
+            runs[setting.label].append(_run(model, cache, window, stock, setting, tokens_per_call))
             on_step()
-    return [_summarize(model, *pair) for pair in zip(settings, runs, strict=True)]
+    return [_summarize(model, setting, runs[setting.label]) for setting in settings]
+
+
+def _read(model: PreTrainedModel, tokens: torch.Tensor, per_call: int, cache: TightCache) -> None:
+    for ids in tokens.split(per_call):
+        model.base_model(input_ids=ids[None], **passing(cache))
 
 
 @dataclass(frozen=True)
@@ -88,28 +103,21 @@ class _Run:
 
 def _run(
     model: PreTrainedModel,
-    chat: ChatFormat,
+    cache: TightCache,
     window: torch.Tensor,
     stock: torch.Tensor,
     setting: Setting,
     tokens_per_call: int,
 ) -> _Run:
-    cache = TightCache(model, **setting.cache_keywords())
-    context, scored = window[: -len(stock)], window[-len(stock) :]
-    for ids in context.split(tokens_per_call):
-        model.base_model(input_ids=ids[None], **passing(cache))
-    size = None
-    if setting.keep < 1:
-        Thinner(model, chat, cache, setting.policy).keep(setting.keep)
-        size = cache.stats().bytes, len(context)
-
+    scored = window[-len(stock) :]
+    size = (own_bytes(cache), len(window) - len(scored)) if setting.keep < 1 else None
     divergences, same = [], []
     calls = zip(scored.split(tokens_per_call), stock.split(tokens_per_call), strict=True)
     for ids, expected in calls:
         actual = model(ids[None], **passing(cache)).logits[0].float().log_softmax(dim=-1)
         divergences.append(divergence(expected, actual))
         same.append(expected.argmax(dim=-1) == actual.argmax(dim=-1))
-    size = size or (cache.stats().bytes, len(window))
+    size = size or (own_bytes(cache), len(window))
     return _Run(torch.cat(divergences), torch.cat(same), *size)
 
 

@@ -13,21 +13,29 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tightkv._measure.plots import DPI
 from tightkv._measure.quality.kl import KlResult
 from tightkv._measure.quality.recall import RecallResult
+from tightkv._measure.quality.tasks import TaskResult
 
-_Result = TypeVar("_Result", KlResult, RecallResult)
+_Result = TypeVar("_Result", KlResult, RecallResult, TaskResult)
 
 _MAP_COLUMNS = 500
 
 
 def plot_quality(
-    kl: Sequence[KlResult], recall: Sequence[RecallResult], title: str, path: Path
+    kl: Sequence[KlResult],
+    recall: Sequence[RecallResult],
+    tasks: Sequence[TaskResult],
+    title: str,
+    path: Path,
 ) -> None:
-    panels = bool(kl) + bool(recall)
+    panels = bool(kl) + bool(recall) + bool(tasks)
     figure = Figure(figsize=(6.5 * panels, 4), layout="constrained")
     figure.suptitle(title)
     if recall:
         axes = figure.add_subplot(1, panels, 1, ylabel="Facts recalled, %", ylim=(-3, 103))
         _plot_families(axes, recall, lambda result: 100 * result.facts.right / result.facts.total)
+    if tasks:
+        axes = figure.add_subplot(1, panels, 1 + bool(recall), ylabel="Score", ylim=(-3, 103))
+        _plot_families(axes, tasks, lambda result: 100 * result.score)
     if kl:
         axes = figure.add_subplot(1, panels, panels, ylabel="Mean KL, nats")
         axes.set_yscale("symlog", linthresh=1e-6)  # An exact cache scores 0.

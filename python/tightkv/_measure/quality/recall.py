@@ -1,20 +1,23 @@
 """Whether a model still finds facts in a context that was compressed before any question."""
 
-import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tightkv._measure.quality.answering import chosen, greedy_answer, predictions
 from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
+from tightkv._measure.quality.kl import divergence
 from tightkv._measure.quality.setting import Setting, float16_bytes
-from tightkv._measure.quality.thinning import Positions, Thinner, held_positions
-from tightkv.transformers import Context, TightCache
+from tightkv._measure.quality.thinning import Positions, compressed, held_positions, own_bytes
+from tightkv.transformers import TightCache
 from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._keyword import passing
 from tightkv.transformers._model import position_limit
+from tightkv.transformers._prefill import prefill
 
 _QUOTE_TOKENS = 72
 _QUOTE_CUE = 12  # The first tokens of a quote only tell the model where it is.
@@ -61,6 +64,7 @@ class RecallResult:
     facts: Score
     quoted_tokens: Score
     free_answers: Score
+    answers_kl: float  # From the first setting, on the tokens of the facts that are not forced.
     bytes: int  # The mean over contexts, like the next.
     float16_bytes: int
     held: Positions  # In the first context.
@@ -113,9 +117,10 @@ def measure_recall(
     chat = ChatFormat(tokenizer)
     results: dict[str, list[RecallResult]] = {setting.label: [] for setting in settings}
     for haystack in haystacks:
-        for setting, context in _compressed(model, tokenizer, haystack.text, settings):
-            result = _examine(model, chat, context, haystack, setting, free_answers)
-            results[setting.label].append(result)
+        exam = _Exam(model, tokenizer, chat, haystack, free_answers)
+        read = partial(prefill, model, tokens=exam.opening.settled)
+        for setting, cache in compressed(model, chat, settings, read):
+            results[setting.label].append(exam.sit(setting, cache))
             on_step()
     return [combine(parts) for parts in results.values()]
 
@@ -127,6 +132,7 @@ def combine(parts: Sequence[RecallResult]) -> RecallResult:
         facts=sum((part.facts for part in parts), Score()),
         quoted_tokens=sum((part.quoted_tokens for part in parts), Score()),
         free_answers=sum((part.free_answers for part in parts), Score()),
+        answers_kl=fmean(part.answers_kl for part in parts),
         bytes=sum(part.bytes for part in parts) // len(parts),
         float16_bytes=sum(part.float16_bytes for part in parts) // len(parts),
         held=parts[0].held,
@@ -138,68 +144,54 @@ def _random_run(tokens: list[int], length: int, rng: random.Random) -> list[int]
     return tokens[start : start + length]
 
 
-def _compressed(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    text: str,
-    settings: Sequence[Setting],
-) -> Iterator[tuple[Setting, Context]]:
-    """Settings that differ only in the fraction kept share a context, thinned in turn."""
-    ordered = sorted(settings, key=lambda setting: (setting.family, -setting.keep))
-    for _, members in itertools.groupby(ordered, key=lambda setting: setting.family):
-        family = list(members)
-        context = Context(model, tokenizer, text, **family[0].cache_keywords())
-        thinner = None
-        for setting in family:
-            if setting.keep < 1:
-                thinner = thinner or Thinner(
-                    model, ChatFormat(tokenizer), context.cache, setting.policy
-                )
-                thinner.keep(setting.keep)
-            yield setting, context
+class _Exam:
+    """The questions on one haystack. The first cache to sit it sets the standard for the KL."""
 
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        chat: ChatFormat,
+        haystack: Haystack,
+        free_answers: int,
+    ) -> None:
+        self.opening = chat.opening(haystack.text)
+        self._model, self._tokenizer, self._chat = model, tokenizer, chat
+        self._haystack, self._free_answers = haystack, free_answers
+        self._standard: torch.Tensor | None = None
 
-def _examine(
-    model: PreTrainedModel,
-    chat: ChatFormat,
-    context: Context,
-    haystack: Haystack,
-    setting: Setting,
-    free_answers: int,
-) -> RecallResult:
-    cache = context.cache
-    recalled = [_recalls(model, chat, cache, fact) for fact in haystack.facts]
-    cue = chat.question(_QUOTE_REQUEST) + haystack.quote[:_QUOTE_CUE]
-    quoted = _predicted(model, cache, cue, haystack.quote[_QUOTE_CUE:])
-    answered = [
-        fact.secret in context.ask(fact.question, max_new_tokens=_FREE_ANSWER_TOKENS)
-        for fact in haystack.facts[:free_answers]
-    ]
-    return RecallResult(
-        setting,
-        facts=Score.of(recalled),
-        quoted_tokens=Score.of(quoted),
-        free_answers=Score.of(answered),
-        bytes=context.stats().bytes,
-        float16_bytes=float16_bytes(model, cache.get_seq_length()),
-        held=held_positions(cache),
-    )
+    def sit(self, setting: Setting, cache: TightCache) -> RecallResult:
+        model, haystack = self._model, self._haystack
+        forced = [self._forced(fact) for fact in haystack.facts]
+        predicted = [predictions(model, cache, *pair) for pair in forced]
+        recalled = [all(chosen(x, rest)) for x, (_, rest) in zip(predicted, forced, strict=True)]
+        if self._standard is None:
+            self._standard = torch.cat(predicted)
+        cue = self._asking(_QUOTE_REQUEST) + haystack.quote[:_QUOTE_CUE]
+        quote = haystack.quote[_QUOTE_CUE:]
+        answered = [self._answers(cache, fact) for fact in haystack.facts[: self._free_answers]]
+        return RecallResult(
+            setting,
+            facts=Score.of(recalled),
+            quoted_tokens=Score.of(chosen(predictions(model, cache, cue, quote), quote)),
+            free_answers=Score.of(answered),
+            answers_kl=divergence(self._standard, torch.cat(predicted)).mean().item(),
+            bytes=own_bytes(cache),
+            float16_bytes=float16_bytes(model, cache.get_seq_length()),
+            held=held_positions(cache),
+        )
 
+    def _asking(self, question: str) -> list[int]:
+        return self._chat.prompt(self.opening, question)[len(self.opening.settled) :]
 
-def _recalls(model: PreTrainedModel, chat: ChatFormat, cache: TightCache, fact: Fact) -> bool:
-    """Small models mix facts up, so the answer is forced through its first digit or word."""
-    answer, start = chat.plain(fact.answer), chat.plain(fact.answer_start)
-    # A tokenizer that groups digits joins the first to the next ones: that whole token is forced.
-    forced = min(len(start), len(answer) - 1)
-    prompt = chat.question(fact.question) + answer[:forced]
-    return all(_predicted(model, cache, prompt, answer[forced:]))
+    def _forced(self, fact: Fact) -> tuple[list[int], list[int]]:
+        """Small models mix facts up, so the answer is forced through its first digit or word."""
+        answer, start = self._chat.plain(fact.answer), self._chat.plain(fact.answer_start)
+        # A tokenizer that groups digits joins the first to the next: that whole token is forced.
+        forced = min(len(start), len(answer) - 1)
+        return self._asking(fact.question) + answer[:forced], answer[forced:]
 
-
-def _predicted(
-    model: PreTrainedModel, cache: TightCache, prompt: list[int], continuation: list[int]
-) -> list[bool]:
-    """For each token of the continuation, whether greedy decoding would choose it."""
-    ids = torch.tensor([prompt + continuation[:-1]])
-    logits = model(ids, logits_to_keep=len(continuation), **passing(cache.fork())).logits
-    marks: list[bool] = (logits[0].argmax(dim=-1) == torch.tensor(continuation)).tolist()
-    return marks
+    def _answers(self, cache: TightCache, fact: Fact) -> bool:
+        prompt = self._asking(fact.question)
+        answer = greedy_answer(self._model, self._tokenizer, cache, prompt, _FREE_ANSWER_TOKENS)
+        return fact.secret in self._tokenizer.decode(answer)

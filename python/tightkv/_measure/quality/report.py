@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import tightkv
@@ -11,16 +12,19 @@ from tightkv._measure.quality.kl import KlResult
 from tightkv._measure.quality.plots import plot_kept_tokens, plot_quality
 from tightkv._measure.quality.recall import RecallResult
 from tightkv._measure.quality.study import Findings
+from tightkv._measure.quality.tasks import TaskResult
 
 
 def write_report(findings: Findings, folder: Path) -> str:
     """Writes quality.md, .json and .png, and kept.png after an eviction. Returns the tables."""
     tables = [_kl_table(findings.kl)] if findings.kl else []
     tables += [_recall_table(findings.recall)] if findings.recall else []
+    tables += _task_tables(findings.tasks) if findings.tasks else []
     text = "\n\n".join(tables) + "\n"
     (folder / "quality.md").write_text(text, encoding="utf-8")
     write_json(folder / "quality.json", _record(findings))
-    plot_quality(findings.kl, findings.recall, Path(findings.model).name, folder / "quality.png")
+    title = Path(findings.model).name
+    plot_quality(findings.kl, findings.recall, findings.tasks, title, folder / "quality.png")
 
     thinned = [r for r in findings.recall if r.setting.keep < 1 and any(r.held)]
     if thinned:
@@ -51,19 +55,45 @@ def _kl_table(results: Sequence[KlResult]) -> str:
 
 
 def _recall_table(results: Sequence[RecallResult]) -> str:
-    columns = 3 if results[0].free_answers.total else 2
-    return _table(
-        results,
-        ["Facts", "Quoted tokens", "Free answers"][:columns],
-        [[str(r.facts), str(r.quoted_tokens), str(r.free_answers)][:columns] for r in results],
-    )
+    columns = 4 if results[0].free_answers.total else 3
+    cells = [
+        [str(r.facts), f"{r.answers_kl:.4f}", str(r.quoted_tokens), str(r.free_answers)][:columns]
+        for r in results
+    ]
+    header = ["Facts", "KL on answers", "Quoted tokens", "Free answers"][:columns]
+    return _table(results, header, cells)
+
+
+def _task_tables(results: Sequence[TaskResult]) -> list[str]:
+    """The totals, and the score of each task if there are several."""
+    cells = [
+        [
+            f"{sum(answer.score for answer in r.answers):.4g}/{len(r.answers)}",
+            f"{100 * r.score:.1f}",
+            f"{r.answers_kl:.4f}",
+        ]
+        for r in results
+    ]
+    tables = [_table(results, ["Right", "Score", "KL on answers"], cells)]
+    scores = [result.scores() for result in results]
+    if len(scores[0]) > 1:
+        # A name from the user's file must not drive the terminal.
+        rows = [
+            [repr(task)[1:-1], *(f"{100 * fmean(own[task]):.1f}" for own in scores)]
+            for task in scores[0]
+        ]
+        tables.append(markdown(table(["Task", *(r.setting.label for r in results)], rows)))
+    return tables
 
 
 def _table(
-    results: Sequence[KlResult | RecallResult], header: list[str], cells: list[list[str]]
+    results: Sequence[KlResult | RecallResult | TaskResult],
+    header: list[str],
+    cells: list[list[str]],
 ) -> str:
     rows = []
     for result, own_cells in zip(results, cells, strict=True):
-        size = [f"{result.bytes / 1e6:.2f}", f"{result.float16_bytes / result.bytes:.1f}x"]
+        smaller = result.float16_bytes / result.bytes
+        size = [f"{result.bytes / 1e6:.2f}", f"{smaller:.1f}x", f"{16 / smaller:.2f}"]
         rows.append([result.setting.label, *size, *own_cells])
-    return markdown(table(["Cache", "MB", "Smaller", *header], rows))
+    return markdown(table(["Cache", "MB", "Smaller", "Bits", *header], rows))

@@ -1,21 +1,28 @@
 """One way to configure a cache, and what it costs."""
 
+import importlib
+import runpy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 import tightkv
+from tightkv._policy_function import PolicyFunction
 from tightkv.transformers._cache import check_keep
 from tightkv.transformers._probe import layout_of
-from tightkv.transformers._replaying import replaying_policy
+from tightkv.transformers._replaying import ReplayingPolicy, replaying_policy
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`policy` is a name, with any parameters after a colon: "echo:ahead=64,share=layer"."""
+    """`policy` is a name, with any parameters after a colon: "echo:ahead=64,share=layer".
+
+    A Python function is named as "file.py:function" or "package.module:function".
+    """
 
     format: str
     policy: str | None = None
@@ -35,9 +42,15 @@ class Setting:
     def label(self) -> str:
         return self.family if self.keep == 1 else f"{self.family} {100 * self.keep:g}%"
 
+    @property
+    def replaying(self) -> ReplayingPolicy | None:
+        return replaying_policy(parse_policy(self.policy) if self.policy else None)
+
     def cache_keywords(self) -> dict[str, Any]:
-        in_the_cache = self.policy is not None and not replaying_policy(self.policy)
-        policy = _parse_policy(str(self.policy)) if in_the_cache else None
+        policy = parse_policy(self.policy) if self.policy else None
+        if replaying := self.replaying:
+            replaying.check(self.keep, self.options.get("budget"))
+            policy = replaying.first_reading()
         return {"format": self.format, "policy": policy, **self.options}
 
 
@@ -56,14 +69,33 @@ def float16_bytes(model: PreTrainedModel, tokens: int) -> int:
     return total
 
 
-def _parse_policy(text: str) -> tightkv.Policy:
+@cache
+def parse_policy(text: str) -> tightkv.Policy:
     name, _, listed = text.partition(":")
+    function = None
+    if "." in name:
+        attribute, _, listed = listed.partition(":")
+        function = _load_function(name, attribute)
     try:
         pairs = dict(pair.split("=") for pair in listed.split(",") if pair)
-        share = pairs.pop("share", None)
+        share, summaries = pairs.pop("share", None), pairs.pop("summaries", None)
+        count = None if summaries is None else int(summaries)
         parameters = {key: float(value) for key, value in pairs.items()}
     except ValueError:
         raise ValueError(
-            f"policy is {text!r}, expected a name and then parameters, as in 'echo:ahead=64'"
+            f"policy is {text!r}, expected a name and then parameters, as in 'echo:ahead=64', "
+            "or a function, as in 'mine.py:score'"
         ) from None
-    return tightkv.Policy(name, share=share, **parameters)
+    return tightkv.Policy(function or name, share=share, summaries=count, **parameters)
+
+
+def _load_function(source: str, name: str) -> PolicyFunction:
+    try:
+        is_file = source.endswith(".py")
+        members = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    except Exception as error:  # It is the user's own code.
+        raise ValueError(f"cannot load the policy from {source}: {error!r}") from error
+    if not callable(members.get(name)):
+        raise ValueError(f"{source} has no function {name!r}; name one, as in '{source}:score'")
+    function: PolicyFunction = members[name]
+    return function

@@ -1,63 +1,59 @@
-"""Evicts one cache to smaller and smaller fractions, so that a text is read once for them all."""
+"""Reads a text once for all the settings that differ only in the fraction kept."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
 from transformers import PreTrainedModel
 
+import tightkv
+from tightkv._measure.quality.setting import Setting
 from tightkv.transformers import TightCache
 from tightkv.transformers._batch import batch_of
 from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._kvzip import Scores
-from tightkv.transformers._replaying import replaying_policy
 
 # [layer][head][token held]; empty for a layer with a window.
 Positions = list[list[npt.NDArray[np.int64]]]
 
 
-class Thinner:
-    """Scores the whole cache once, so each step keeps what evicting in one go would have."""
+def compressed(
+    model: PreTrainedModel,
+    chat: ChatFormat,
+    settings: Sequence[Setting],
+    read: Callable[[TightCache], None],
+) -> Iterator[tuple[Setting, TightCache]]:
+    """A cache for each setting, filled by `read` and evicted as told, however short it is.
 
-    def __init__(
-        self, model: PreTrainedModel, chat: ChatFormat, cache: TightCache, policy: str | None
-    ) -> None:
-        self._cache = cache
-        self._tokens = _count(held_positions(cache))
-        replaying = replaying_policy(policy)
-        self._share = replaying.share if replaying else None
-        self._scores = replaying.scores(model, chat, cache, None) if replaying else _scores(cache)
+    Families come in the order of their first members.
+    """
+    families = list(dict.fromkeys(setting.family for setting in settings))
+    ordered = sorted(settings, key=lambda setting: families.index(setting.family))
+    for _, members in itertools.groupby(ordered, key=lambda setting: setting.family):
+        family = list(members)
+        whole = TightCache(model, **family[0].cache_keywords())
+        read(whole)
+        replaying = family[0].replaying
+        scores = replaying.scores(model, chat, whole, None) if replaying else None
+        for setting in family:
+            cache = whole.fork()
+            if setting.keep < 1:
+                share = replaying.share if replaying else None
+                cache.sequences[0].evict(setting.keep, share=share, scores=scores)
+            yield setting, cache
 
-    def keep(self, fraction: float) -> None:
-        """Keeps that fraction of the tokens that were held at the start."""
-        positions = held_positions(self._cache)
-        scores = [
-            None if layer is None else [head[held] for head, held in zip(layer, heads, strict=True)]
-            for layer, heads in zip(self._scores, positions, strict=True)
-        ]
-        of_those_left = min(1.0, fraction * (self._tokens / _count(positions)))
-        self._cache.sequences[0].evict(of_those_left, share=self._share, scores=scores)
+
+def own_bytes(cache: TightCache) -> int:
+    """What `stats().bytes` would be if the cache had no forks."""
+    batch = batch_of(cache)
+    alone = tightkv.Cache(**batch.options)
+    with alone.from_bytes(batch.rows.sequences[0].to_bytes()):
+        return alone.stats().bytes
 
 
 def held_positions(cache: TightCache) -> Positions:
-    (sequence,) = cache.sequences
+    (sequence,), batch = cache.sequences, batch_of(cache)
     return [
-        [sequence.read(layer, head)[0] for head in range(heads)]
-        for layer, heads in enumerate(_evictable_heads(cache))
+        [sequence.read(layer, head)[0] for head in range(0 if window else heads)]
+        for layer, (heads, window) in enumerate(zip(batch.kv_heads, batch.windows, strict=True))
     ]
-
-
-def _scores(cache: TightCache) -> Scores:
-    (sequence,) = cache.sequences
-    return [
-        [sequence.scores(layer, head) for head in range(heads)] or None
-        for layer, heads in enumerate(_evictable_heads(cache))
-    ]
-
-
-def _evictable_heads(cache: TightCache) -> list[int]:
-    batch = batch_of(cache)
-    return [0 if window else n for n, window in zip(batch.kv_heads, batch.windows, strict=True)]
-
-
-def _count(positions: Positions) -> int:
-    # At least 1, for a model whose layers all have windows.
-    return max(1, sum(len(head) for layer in positions for head in layer))

@@ -9,9 +9,9 @@ from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, Qua
 
 from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
-from tightkv.transformers._context import default_policy
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._model import position_limit, text_config
+from tightkv.transformers._policies import DEFAULT_POLICY
 from tightkv.transformers._prefill import prefill as read_prompt
 
 _STEPS_PER_ROUND = 3
@@ -27,11 +27,12 @@ def decoding(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
 
 def prefill(model: PreTrainedModel, rounds: int) -> Iterator[list[Result]]:
     """What the default policy adds to reading a prompt."""
-    tokens = _random_ids(model, 4000)[0].tolist()
-    policy = default_policy(model, {})
+    tokens = _random_ids(model, min(8000, position_limit(model)))[0].tolist()
     makers: dict[str, Callable[[], Cache]] = {
         "tightkv int4": lambda: TightCache(model, format="int4"),
-        f"tightkv int4 {policy}": lambda: TightCache(model, format="int4", policy=policy),
+        f"tightkv int4 {DEFAULT_POLICY}": lambda: TightCache(
+            model, format="int4", policy=DEFAULT_POLICY
+        ),
         "stock cache": lambda: DynamicCache(config=model.config),
     }
 
