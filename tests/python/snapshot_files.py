@@ -12,15 +12,16 @@ SEGMENT = 65536
 TENSORS = ["layers", "lanes", "protected", "pages", "blocks", "extra"]
 DTYPES = {"int64": "I64", "uint8": "U8"}
 ATTACHMENTS = ["query_moments", "home_anchor", "tally", "policy_memory"]
+ATTACHMENTS += ["balance", "query_sample", "summaries"]
 VERSION_1_COLUMNS = {
     "layers": "length horizon",
     "lanes": "pages query_moments home_anchor tally policy_memory",
     "pages": "first last count capacity anchors listed has_home",
 }
 IF_ABSENT = {
-    "layers": {"horizon": 0, "edited": 0},
+    "layers": {"horizon": 0, "edited": 0, "new_defaults": 0},
     "lanes": dict.fromkeys(ATTACHMENTS, -1),
-    "pages": {"listed": 0, "has_home": 0, "start": 0, "turn": 0, "shares": 0},
+    "pages": dict.fromkeys(["listed", "has_home", "start", "turn", "shares", "gaps", "balanced"], 0),
 }
 BITS = {"exact": 0, "int8": 8, "int4": 4, "int3": 3, "int2": 2}
 
@@ -61,19 +62,38 @@ def put_together(metadata, tensors):
 
 def decode(snapshot):
     """(positions, keys, values) of every token held, for each lane."""
+    return [tokens for _, tokens, _ in _lanes(snapshot)]
+
+
+def decode_summaries(snapshot):
+    """(positions, keys, values, what is added to each logit) of the summaries, for each lane."""
+    lanes = []
+    for layer, _, attachments in _lanes(snapshot):
+        block = _Bytes(attachments["summaries"])
+        count = block.take(np.int32, 16)[0] if block.rest else 0
+        parts = [[np.empty((0, *x)) for x in ([], [layer["head_dim"]], [layer["value_dim"]], [])]]
+        for first in range(0, count, 64):
+            own = min(count - first, 64)
+            offsets = block.take(np.float32, 64)[:own] * np.log(2)
+            shape = {"count": own, "capacity": -(-own // 16) * 16, "anchors": 0, "listed": 1}
+            parts.append([*_page(block, layer, IF_ABSENT["pages"] | shape), offsets])
+        lanes.append([np.concatenate(arrays) for arrays in zip(*parts, strict=True)])
+    return lanes
+
+
+def _lanes(snapshot):
+    """The settings, tokens and attachments of each."""
     metadata, tensors = take_apart(snapshot)
     settings = json.loads(metadata["settings"])
     blocks = _Bytes(tensors["blocks"])
     pages, rows = _rows(tensors["pages"]), _rows(tensors["lanes"])
-    lanes = []
     for index in range(settings["layers"]):
         layer = {name: v[index] if isinstance(v, list) else v for name, v in settings.items()}
         for _ in range(layer["kv_heads"]):
             row = next(rows)
-            decoded = [_page(blocks, layer, **next(pages)) for _ in range(row["pages"])]
-            lanes.append([np.concatenate(arrays) for arrays in zip(*decoded, strict=True)])
-            blocks.take(np.uint8, sum(max(row[name], 0) for name in ATTACHMENTS))
-    return lanes
+            decoded = [_page(blocks, layer, next(pages)) for _ in range(row["pages"])]
+            tokens = [np.concatenate(arrays) for arrays in zip(*decoded, strict=True)]
+            yield layer, tokens, {x: blocks.take(np.uint8, max(row[x], 0)) for x in ATTACHMENTS}
 
 
 def _rows(table):
@@ -93,13 +113,22 @@ class _Bytes:
         return array.reshape(shape)
 
 
-def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home, **edits):
-    if edits["shares"]:
+def _page(blocks, layer, page):
+    if page["shares"]:
         blocks.rest = blocks.page
     blocks.page = blocks.rest
-    slots = slice(edits["start"], edits["start"] + count)
-    positions = blocks.take(np.int32, capacity)[slots] if listed else np.arange(first, last + 1)
+    capacity, anchors = page["capacity"], page["anchors"]
+    slots = slice(page["start"], page["start"] + page["count"])
+    if page["listed"]:
+        positions = blocks.take(np.int32, capacity)[slots]
+    else:
+        span = range(page["last"] - page["first"] + 1)
+        positions = np.array([page["first"] + i for i in span if not page["gaps"] >> i & 1])
     ids = blocks.take(np.uint8, 64) if anchors > 1 else np.zeros(64, int)
+    factors = 1
+    if page["balanced"]:
+        balance = blocks.take(np.int8, -(-layer["head_dim"] // 64) * 64)[: layer["head_dim"]]
+        factors = 2.0 ** (8 + balance // 16) * (1 + balance % 16 / 16)
     result = [positions]
     for is_key, dim, format in [(True, "head_dim", "format"), (False, "value_dim", "value_format")]:
         width, bits = -(-layer[dim] // 32) * 32, BITS[layer[format]] if anchors else 0
@@ -113,9 +142,10 @@ def _page(blocks, layer, first, last, count, capacity, anchors, listed, has_home
         else:
             tokens = blocks.take(layer["dtype"], capacity, width)
         result.append(tokens[slots, : layer[dim]].astype(np.float64))
-    if edits["turn"]:
+    result[1] *= factors
+    if page["turn"]:
         rope = np.array(layer["rope"]["inv_freq"]), layer["rope"]["interleaved"]
-        result[1] = rotate(result[1][:, None], [edits["turn"]] * count, *rope)[:, 0]
+        result[1] = rotate(result[1][:, None], [page["turn"]] * page["count"], *rope)[:, 0]
     return result
 
 

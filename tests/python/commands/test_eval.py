@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from tightkv._measure.quality.answering import chosen, predictions
 from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
 from tightkv._measure.quality.kl import KlMethod, kl_windows, measure_kl
-from tightkv._measure.quality.recall import RecallMethod, _predicted, make_haystacks, measure_recall
+from tightkv._measure.quality.recall import RecallMethod, make_haystacks, measure_recall
 from tightkv._measure.quality.setting import Setting
 from tightkv._measure.quality.thinning import held_positions
 from tightkv.transformers import Context, TightCache
@@ -113,8 +114,8 @@ def test_a_token_is_marked_right_exactly_when_greedy_decoding_gives_it(model, to
     cache = TightCache(model, format="exact")
     model(torch.tensor([[1, 2, 3]]), past_key_values=cache)
     greedy = model.generate(torch.tensor([[1, 2, 3, 4, 5]]), max_new_tokens=4)[0, 5:].tolist()
-    assert _predicted(model, cache, [4, 5], greedy) == [True] * 4
-    assert _predicted(model, cache, [4, 5], [*greedy[:3], greedy[3] ^ 1]) == [True] * 3 + [False]
+    for tokens, last in [(greedy, True), ([*greedy[:3], greedy[3] ^ 1], False)]:
+        assert chosen(predictions(model, cache, [4, 5], tokens), tokens) == [True] * 3 + [last]
 
 
 def test_facts_are_hidden_whole_between_sentences():

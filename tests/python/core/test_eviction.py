@@ -20,6 +20,7 @@ from reference import (
 )
 
 POLICIES = ["streaming", "knorm", "keydiff", "snapkv", "tova", "h2o", "expected_attention", "echo"]
+POLICIES += ["far_echo"]
 ROPE = tightkv.Rope(inv_freq(64))
 
 

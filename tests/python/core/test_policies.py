@@ -46,7 +46,7 @@ def keydiff():
     return -(units * mean / np.linalg.norm(mean, axis=1, keepdims=True)).sum(2).T
 
 
-def snapkv(window=64, kernel=5):
+def snapkv(window=64, kernel=15):
     mean = by_kv_head(causal_weights()[:, -window:, :-window].mean(1)).mean(1)
     smooth = [np.convolve(row, np.ones(kernel) / kernel, "same") for row in mean]
     return np.pad(smooth, [(0, 0), (0, window)], constant_values=np.inf)
@@ -61,7 +61,7 @@ def h2o(mean=1):
     return by_kv_head(causal_weights().sum(1)).sum(1) / (np.arange(N, 0, -1) if mean else 1)
 
 
-def expected_attention(ahead=512, epsilon=0):
+def expected_attention(ahead=512, epsilon=0.01):
     basis = np.broadcast_to(np.eye(DIM), (ahead, DIM, DIM))
     turn = rotate(basis, range(N, N + ahead), FREQUENCIES).mean(0)
     logits = []
@@ -82,6 +82,30 @@ def echo(ends, ahead=128):
         weights = softmax(np.einsum("qhd,khd->hqk", moved, KEYS[:end]) / DIM**0.5)
         scores[:, :end] = np.maximum(scores[:, :end], by_kv_head(weights.max(1)).max(1))
     return scores
+
+
+def far_echo(ends, chunk, ahead=128, far=2048, fresh=128):
+    """The lane's sinks are 0 to 3, and it is shorter than `reach`."""
+    scores, everything = np.zeros((KV_HEADS, N)), np.arange(N)
+
+    def logits(asking, standing):
+        moved = rotate(PLAIN_Q[asking], standing, FREQUENCIES)
+        return np.einsum("qhd,khd->hqk", moved, KEYS) / DIM**0.5
+
+    def log_sum(logits, seen):
+        return np.logaddexp.reduce(np.where(seen, logits, -np.inf), axis=-1, keepdims=True)
+
+    for start, end in zip([0, *ends], ends, strict=False):
+        asking = np.arange(max(start - 2, 0), end)
+        age = asking[:, None] - everything
+        rivals = log_sum(logits(asking, asking), (age >= 0) & ((age < 32) | (everything < 4)))
+        for distance, oldest, others in [(ahead, 0, -np.inf), (far, end - chunk, rivals)]:
+            own = logits(asking, [end + distance] * len(asking))
+            scoring = (everything >= max(oldest, 4)) & (everything < end)
+            seen = scoring | ((everything < 4) & (distance == ahead))
+            weights = np.exp(own - np.logaddexp(log_sum(own, seen), others)) * scoring
+            scores = np.maximum(scores, by_kv_head(weights.max(1)).max(1))
+    return scores * (1 + (fresh / (N - everything)) ** 2)
 
 
 def scored(policy, chunks, format="exact"):
@@ -119,7 +143,7 @@ def assert_scores(seq, expected, bound):
         (h2o, {}),
         (h2o, {"mean": 0}),
         (expected_attention, {}),
-        (expected_attention, {"ahead": 9, "epsilon": 0.01}),
+        (expected_attention, {"ahead": 9, "epsilon": 0}),
     ],
 )
 def test_scores_follow_the_formula(formula, parameters, chunks, format, bound):
@@ -134,6 +158,17 @@ def test_scores_follow_the_formula(formula, parameters, chunks, format, bound):
 )
 def test_echo_follows_its_formula(chunk, calls, ends, format, bound):
     assert_scores(scored(tightkv.Policy("echo", chunk=chunk), calls, format), echo(ends), bound)
+
+
+@pytest.mark.parametrize(("format", "bound"), [("exact", 2e-4), ("int8", 0.04)])
+@pytest.mark.parametrize("fresh", [0, 128])
+@pytest.mark.parametrize(
+    ("chunk", "calls", "ends"),
+    [(512, [N], [N]), (128, [N], [128, 256, N]), (128, [200, 99, 1], [128, 200, 299, N])],
+)
+def test_far_echo_follows_its_formula(chunk, calls, ends, fresh, format, bound):
+    seq = scored(tightkv.Policy("far_echo", chunk=chunk, fresh=fresh), calls, format)
+    assert_scores(seq, far_echo(ends, chunk, fresh=fresh), bound)
 
 
 def test_running_scores_follow_their_tokens():
