@@ -62,7 +62,11 @@ void exercise(const Cache& cache, Sequence& sequence) {
 const Cache& cache_for(std::span<const std::byte> snapshot) {
   static const std::vector<Cache> caches = [] {
     std::vector<Cache> all;
-    for (const test::Version1& saved : test::kVersion1) all.push_back(saved.cache());
+    for (const test::Version1& saved : test::kVersion1) {
+      CacheOptions options = saved.cache().options();
+      options.policy->summaries = 4;
+      all.emplace_back(options);
+    }
     return all;
   }();
   const auto header =
@@ -86,12 +90,20 @@ void try_to_load(std::span<const std::byte> snapshot) {
 }
 
 /// Replaces a snapshot that loads with what this release writes of it, and returns its new size.
-/// Half the time it first closes a gap, which brings in the columns of an edited sequence.
+/// It may first close a gap, which brings in the columns of an edited sequence, or go on and evict,
+/// which brings in balances and summaries.
 std::size_t save_again(std::span<std::byte> room, std::size_t size, unsigned seed) {
   const std::span snapshot = room.first(size);
   repair_checksums(snapshot);
   try {
-    Sequence sequence = cache_for(snapshot).from_bytes(snapshot);
+    const Cache& cache = cache_for(snapshot);
+    Sequence sequence = cache.from_bytes(snapshot);
+    if (seed % 3 == 0) {
+      test::Step step(0, 80, cache.options().layers[0], 2);
+      for (std::size_t i = 0; i < step.k.data.size(); i += 8) step.k.data[i] *= 30;
+      unless_refused([&] { step.attend(sequence); });
+      unless_refused([&] { sequence.evict(0.6); });
+    }
     const std::int64_t start = seed / 2 % 200;
     if (seed % 2 == 0) unless_refused([&] { sequence.remove(start, start + 3, true); });
     const std::vector<std::byte> again = sequence.to_bytes();

@@ -10,6 +10,8 @@ PAGE = 64
 USUAL_ERROR = {"exact": 1e-3, "int8": 0.015, "int4": 0.13, "int3": 0.23, "int2": 0.42}
 FORMATS = list(USUAL_ERROR)
 QUANTIZED = FORMATS[1:]
+QUERY_POLICIES = ["snapkv", "tova", "h2o", "expected_attention", "echo", "far_echo"]
+POLICIES = ["streaming", "knorm", "keydiff", *QUERY_POLICIES]
 
 
 def make_cache(**options):

@@ -1,6 +1,6 @@
 """KVzip (Kim et al., 2025): a token matters if the model looks at it to repeat the context.
 
-The model is made to repeat each chunk of its context. As in KVzip+ (Jégou and Jeblick, 2026), a key
+The model is made to repeat each chunk of its context. As in KVzip+ (arXiv 2601.07891), a key
 of that chunk scores the most that it adds to any hidden state, relative to that state's size. The
 papers normalise attention over the chunk and the replay; here it is the model's own, over all that
 the query sees. Also unlike them, a token stays if the first reading scored it high.

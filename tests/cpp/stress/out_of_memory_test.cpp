@@ -46,7 +46,7 @@ struct Scene {
     LayerOptions sliding = kFull;
     sliding.window = 30;
     return {.layers = {sliding, kFull},
-            .policy = Policy{.name = policy},
+            .policy = Policy{.name = policy, .summaries = 4},
             .budget = 100,
             .threads = 1,
             .identity = "scene",
@@ -172,7 +172,7 @@ TEST_P(OutOfMemory, InThePoolChangesNothing) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Policies, OutOfMemory, testing::Values("echo", "snapkv"));
+INSTANTIATE_TEST_SUITE_P(Policies, OutOfMemory, testing::Values("far_echo", "snapkv"));
 
 }  // namespace
 }  // namespace tightkv::test

@@ -69,12 +69,16 @@ class Walk {
       if (below(4) == 0) layer.window = one_of({1, 30, 100});
       options.layers.push_back(layer);
     }
-    options.policy = Policy{.name = one_of({"echo", "keydiff", "knorm", "streaming", "snapkv",
-                                            "tova", "h2o", "expected_attention"})};
+    options.policy = Policy{.name = one_of({"echo", "far_echo", "keydiff", "knorm", "streaming",
+                                            "snapkv", "tova", "h2o", "expected_attention"}),
+                            .summaries = one_of({0, 0, 0, 5, 70})};
     if (below(4) == 0) options.budget = 80 + below(80);
     if (below(4) == 0) options.max_bytes = 150'000 + below(200'000);
     return options;
   }
+
+  /// The model does not know them, and so cannot tell what attention gives or who survives.
+  [[nodiscard]] int summaries() const { return cache_.options().policy->summaries; }
 
   Subject fresh() {
     const std::vector<LayerOptions>& layers = cache_.options().layers;
@@ -91,7 +95,7 @@ class Walk {
     if (roll >= 100) return remove(subject);
     if (roll < 50 && subject.model[layer].length < 500) return grow(subject, layer);
     if (roll < 64) return go_back(subject);
-    if (roll < 70) return evict_by_policy(subject);
+    if (roll < (summaries() != 0 ? 75 : 70)) return evict_by_policy(subject);
     if (roll < 75) return evict_by_scores(subject);
     if (roll < 80) return retain(subject, layer);
     if (roll < 87 && live_.size() < 4) {
@@ -121,6 +125,7 @@ class Walk {
     for (Array* array : {&step.k, &step.v}) {
       for (float& value : array->data) value = std::round(value * 32) / 32;
     }
+    if (skewed_) skew(step);
     // A policy may need queries, so the first tokens come with some.
     if (layer.length != 0 && (tokens > 70 || below(4) == 0)) {
       subject.sequence.append(index, step.k.in(), step.v.in());
@@ -129,13 +134,30 @@ class Walk {
       if (below(4) == 0) how.chunk = one_of({5, 64, 100});
       if (below(4) == 0) how.threads = 1 + below(2);
       const auto expected = expected_output(subject.sequence, *layer.options, step, index, how);
-      const double error = relative_error(step.attend(subject.sequence, index, how), expected);
-      ASSERT_LT(error, 0.08);  // The 2% holds on average; one short query strays further.
-      squared_error_ += error * error;
-      ++attends_;
+      check_output(step.attend(subject.sequence, index, how), expected);
     }
     layer.append(step);
     follow_budget(subject);
+  }
+
+  /// Moves the scale of some channels that RoPE leaves alone from the queries to the keys.
+  static void skew(Step& step) {
+    for (const auto& [array, factor] : {std::pair(&step.k, 4.0F), std::pair(&step.q, 0.25F)}) {
+      for (std::size_t i = 0; i < array->data.size(); ++i) {
+        if (i % array->dim / 8 == 2) array->data[i] *= factor;
+      }
+    }
+  }
+
+  void check_output(const std::vector<float>& output, const std::vector<double>& expected) {
+    if (summaries() != 0) {
+      ASSERT_TRUE(std::all_of(output.begin(), output.end(), [](float x) { return x * x < 100; }));
+      return;
+    }
+    const double error = relative_error(output, expected);
+    ASSERT_LT(error, 0.08);  // The 2% holds on average; one short query strays further.
+    squared_error_ += error * error;
+    ++attends_;
   }
 
   void go_back(Subject& subject) {
@@ -248,8 +270,10 @@ class Walk {
     const Share share = one_of({Share::kHead, Share::kLayer, Share::kModel, Share::kPyramid});
     const double keep = one_of({0.1, 0.5, 0.9});
     const double before = adopt_survivors(subject);
+    const std::size_t bytes = cache_.stats().bytes;
     may_lack_queries([&] { subject.sequence.evict(keep, share); });
-    ASSERT_GE(adopt_survivors(subject), keep * before - 1);
+    ASSERT_GE(adopt_survivors(subject), keep * before - 1 - summaries());
+    ASSERT_TRUE(live_.size() > 1 || cache_.stats().bytes <= bytes);
   }
 
   /// Here the model knows exactly who survives.
@@ -299,6 +323,7 @@ class Walk {
 
   std::mt19937 random_;
   Cache cache_;
+  bool skewed_ = below(3) == 0;
   std::vector<Subject> live_;
   double squared_error_ = 0;
   int attends_ = 0;

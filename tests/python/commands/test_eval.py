@@ -64,6 +64,13 @@ def test_the_command_writes_tables_json_and_both_plots(tightkv_command, document
         (["--policy", "echo"], "add --keep"),
         (["--policy", "best", "--keep", 0.5], "best"),
         (["--policy", "echo:ahead", "--keep", 0.5], "as in 'echo:ahead=64'"),
+        (["--policy", "missing.py:score", "--keep", 0.5], "cannot load the policy from missing.py"),
+        (["--policy", "os.path:score", "--keep", 0.5], "has no function 'score'"),
+        (["--policy", "kvzip", "--budget", 200], "budget"),
+        (["--kl-scored", 400], "lower --kl-scored"),
+        (["--measure", "ruler"], "lower --ruler-tokens"),
+        (["--measure", "ruler", "--ruler-tokens", 100], "raise --ruler-tokens"),
+        (["--measure", "kl", "questions"], "run them apart"),
     ],
 )
 def test_bad_input_gets_one_line(tightkv_command, document, tmp_path, arguments, message):
@@ -96,8 +103,8 @@ def test_kl_is_the_divergence_over_the_second_half(model, tokenizer, tokens_per_
     assert exact.mean < 1e-8
 
 
-@pytest.mark.parametrize("policy", ["echo", "keydiff", "snapkv", "kvzip"])
-def test_thinning_in_turn_keeps_what_a_context_keeps_in_one_go(model, tokenizer, policy):
+@pytest.mark.parametrize("policy", ["far_echo", "keydiff", "snapkv", "kvzip"])
+def test_each_fraction_keeps_what_a_context_does(model, tokenizer, policy):
     (haystack,) = make_haystacks(model, tokenizer, prose(60), RecallMethod(1, 800, 2))
     settings = [Setting("int4", policy, keep, {"recent": 16}) for keep in (0.25, 0.5)]
     for result in measure_recall(model, tokenizer, [haystack], settings, free_answers=0):
@@ -132,3 +139,13 @@ def test_facts_are_hidden_whole_between_sentences():
 def test_a_text_without_sentences_takes_facts_between_words():
     fact = Fact("pass code", "123456", "1")
     assert hide_facts("one two", [fact], random.Random(0)) == "one The pass code is 123456. two"
+
+
+def test_a_function_in_a_file_is_measured_under_a_budget(tightkv_command, document, tmp_path):
+    (tmp_path / "mine.py").write_text("def newest(layer):\n    return layer.positions\n")
+    caches = ["--format", "int4", "--budget", 100, "--kl-scored", 50, "--measure", "kl"]
+    caches += ["--policy", f"{tmp_path}/mine.py:newest:summaries=0", "streaming:summaries=0"]
+    assert tightkv_command("eval", document, *SMALL, *caches, "--output", tmp_path)[0] == 0
+    mine, built_in = json.loads((tmp_path / "quality.json").read_text())["kl"]
+    assert mine["mean"] == pytest.approx(built_in["mean"])
+    assert mine["mean"] > 0.01

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import tightkv
 from reference import (
     FORMATS,
+    POLICIES,
+    QUERY_POLICIES,
     assert_sees,
     contents,
     error,
@@ -17,10 +19,9 @@ from reference import (
     normal,
     probe,
     qkv,
+    rotate,
 )
 
-POLICIES = ["streaming", "knorm", "keydiff", "snapkv", "tova", "h2o", "expected_attention", "echo"]
-POLICIES += ["far_echo"]
 ROPE = tightkv.Rope(inv_freq(64))
 
 
@@ -208,7 +209,7 @@ def test_truncating_to_one_length_applies_the_budget():
         seq.protect(range(100))
 
 
-@pytest.mark.parametrize("policy", ["snapkv", "tova", "h2o", "expected_attention", "echo"])
+@pytest.mark.parametrize("policy", QUERY_POLICIES)
 def test_a_policy_without_its_queries_evicts_nothing(policy):
     cache = make_cache(policy=policy, rope=ROPE, budget=300)
     seq = cache.sequence()
@@ -219,3 +220,69 @@ def test_a_policy_without_its_queries_evicts_nothing(policy):
         with pytest.raises(ValueError, match=f"{policy}.*queries.*attend instead of append"):
             call()
         assert (contents(seq), cache.stats().bytes) == before
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "tova"])
+@pytest.mark.parametrize("calls", [[64], [5]])
+def test_queries_that_were_rolled_back_count_for_nothing(policy, calls):
+    kept = []
+    for drafted in (calls, []):
+        _, seq = filled(500, policy=policy, format="exact", recent=0)
+        for tokens in drafted:
+            seq.attend(0, *qkv(tokens, seed=1))
+        seq.truncate(500)
+        seq.evict(0.25)
+        kept.append(held(seq))
+    assert kept[0] == kept[1]
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "tova"])
+def test_after_a_rollback_past_every_query_remembered_eviction_is_refused(policy):
+    _, seq = filled(500, policy=policy)
+    seq.truncate(300)
+    with pytest.raises(ValueError, match="attend again after a long rollback"):
+        seq.evict(0.5)
+
+
+def test_snapkv_keeps_a_number_whole_from_a_look_at_its_first_digit():
+    q, k, v = qkv(1000)
+    q[-64:] += 2 * k[500]
+    seq = make_cache(policy="snapkv", recent=0).sequence()
+    seq.attend(0, q, k, v)
+    seq.evict(0.09)
+    assert set(range(500, 508)) <= set(held(seq))
+
+
+@pytest.mark.usefixtures("isa")
+def test_survivors_of_a_drifting_constant_have_at_most_twice_their_error():
+    tokens = 32_768
+    _, k, v = qkv(tokens, dim=128)
+    constant = np.zeros_like(k)
+    constant[..., 45] = 900
+    keys = k + rotate(constant, range(tokens), inv_freq(128, 1e6))
+    seq = make_cache(head_dim=128, format="int4", dtype="float32").sequence()
+    seq.append(0, keys, v)
+    before = seq.read(0, 0)[1] - keys[:, 0]
+    seq.evict(0.05, scores=normal(3, 1, 1, tokens))
+    positions, after, _ = seq.read(0, 0)
+    assert np.linalg.norm(after - keys[positions, 0]) <= 2 * np.linalg.norm(before[positions])
+
+
+@given(
+    format=st.sampled_from(FORMATS),
+    summaries=st.sampled_from([0, 32]),
+    keeps=st.lists(st.sampled_from([0.999, 0.97, 0.9, 0.7, 0.2]), min_size=1, max_size=4),
+    gaps=st.sampled_from([0, 1, 30]),
+)
+def test_eviction_never_takes_more_bytes_and_works_in_a_full_cache(format, summaries, keeps, gaps):
+    options = {"format": format, "rope": ROPE}
+    options["policy"] = tightkv.Policy("keydiff", summaries=summaries)
+    cache, seq = filled(1500, **options)
+    for gap in range(gaps):
+        seq.remove(40 * gap + 10, 40 * gap + 13, close_gap=True)
+    cache = make_cache(max_bytes=cache.stats().bytes, **options)
+    seq = cache.from_bytes(seq.to_bytes())
+    for keep in keeps:
+        before = cache.stats().bytes
+        seq.evict(keep)
+        assert cache.stats().bytes <= before

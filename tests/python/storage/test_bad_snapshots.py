@@ -159,7 +159,8 @@ def test_what_gives_the_bytes_no_meaning_may_differ():
         ("lanes", "pages", 0, 4, "belong to no head"),
         ("lanes", "query_moments", 0, 2**40, "more bytes"),
         ("lanes", "home_anchor", 0, -2, "more bytes"),
-        ("lanes", "home_anchor", 0, 0, "home anchor"),
+        ("lanes", "summaries", 0, 0, "summaries"),
+        ("lanes", "query_sample", 0, 0, "policy"),
         ("lanes", "tally", 0, 0, "policy"),
         ("lanes", "tally", 0, 804, "scores for tokens"),
         ("pages", "capacity", 0, 80, "capacity"),
@@ -171,7 +172,10 @@ def test_what_gives_the_bytes_no_meaning_may_differ():
         ("pages", "first", 1, 2**32 + 4, "first has the impossible value"),
         ("pages", "last", 1, 2**31 - 1, "out of order"),
         ("pages", "listed", 1, 2, "listed has the impossible value 2"),
-        ("pages", "has_home", 1, 1, "home anchor"),
+        ("pages", "has_home", 1, 2, "flags"),
+        ("pages", "balanced", 0, 1, "flags"),
+        ("pages", "gaps", 1, 1, "out of order"),
+        ("pages", "gaps", 1, 2, "out of order"),
         ("pages", "anchors", 3, 1, "sealed page"),
     ],
 )
@@ -200,6 +204,15 @@ def test_forged_metadata_is_refused(cache, forged, cause):
         cache.from_bytes(put_together(metadata | forged, tensors))
 
 
+def with_number(snapshot, attachment, offset, value):
+    """Puts an int32 into an attachment of the only lane."""
+    metadata, tensors = take_apart(snapshot)
+    last_ones = ATTACHMENTS[ATTACHMENTS.index(attachment) :]
+    start = offset - sum(max(tensors["lanes"][name][0], 0) for name in last_ones)
+    tensors["blocks"][start : start + 4].view(np.int32)[0] = value
+    return put_together(metadata, tensors)
+
+
 @pytest.mark.parametrize(
     ("policy", "attachment", "offset", "value"),
     [
@@ -214,12 +227,27 @@ def test_forged_metadata_is_refused(cache, forged, cause):
 )
 def test_forged_attachments_are_refused(policy, attachment, offset, value):
     options = {"format": "int4", "policy": policy, "rope": ROPE}
-    metadata, tensors = take_apart(saved(**options))
-    last_ones = ATTACHMENTS[ATTACHMENTS.index(attachment) :]
-    start = offset - sum(max(tensors["lanes"][name][0], 0) for name in last_ones)
-    tensors["blocks"][start : start + 4].view(np.int32)[0] = value
     with pytest.raises(SnapshotError, match=r"moments|policy"):
-        make_cache(**options).from_bytes(put_together(metadata, tensors))
+        make_cache(**options).from_bytes(with_number(saved(**options), attachment, offset, value))
+
+
+@pytest.mark.parametrize(
+    ("attachment", "offset", "value", "cause"),
+    [
+        ("balance", 0, 129, "balance"),  # Tokens remembered.
+        ("balance", 64, 0x7FC00000, "balance"),  # A mean that is NaN.
+        ("query_sample", 0, 65, "policy"),  # Rows.
+        ("summaries", 0, 17, "summaries"),  # Their number.
+        ("summaries", 64 + 256, 799, "summaries"),  # The first one's position.
+    ],
+)
+def test_forged_balances_and_summaries_are_refused(attachment, offset, value, cause):
+    cache = make_cache(format="int4", policy=tightkv.Policy("keydiff", summaries=16))
+    seq = cache.sequence()
+    seq.attend(0, *qkv(800))
+    seq.evict(0.5)
+    with pytest.raises(SnapshotError, match=cause):
+        cache.from_bytes(with_number(seq.to_bytes(), attachment, offset, value))
 
 
 @pytest.mark.parametrize(("offset", "cause"), [(4, "out of order"), (256, "anchor")])

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tightkv.transformers import TightCache
-from tiny_models import WINDOW, random_ids, tiny_model
+import tightkv
+from snapshot_files import decode_summaries
+from tightkv.transformers import Context, TightCache
+from tiny_models import WINDOW, byte_tokenizer, count_tokens, prose, random_ids, tiny_model
 
 
 @pytest.fixture
@@ -18,8 +20,17 @@ def held(cache, row=0):
     return [sequence.read(layer, head)[0] for layer in range(2) for head in range(2)]
 
 
+def summaries(cache, row=0):
+    return [len(lane[0]) for lane in decode_summaries(cache.sequences[row].to_bytes())]
+
+
+def counts(cache, row=0):
+    """Summaries count as kept."""
+    return np.add([len(positions) for positions in held(cache, row)], summaries(cache, row))
+
+
 def mean_held(cache, row=0):
-    return np.mean([len(positions) for positions in held(cache, row)])
+    return np.mean(counts(cache, row))
 
 
 def test_evicting_frees_memory_in_every_row_and_positions_go_on(model):
@@ -35,7 +46,8 @@ def test_evicting_frees_memory_in_every_row_and_positions_go_on(model):
 
 def test_after_eviction_the_model_sees_the_survivors_where_they_were(model):
     ids = random_ids(201)
-    cache = TightCache(model, format="exact", policy="streaming", recent=0)
+    policy = tightkv.Policy("streaming", summaries=0)
+    cache = TightCache(model, format="exact", policy=policy, recent=0)
     model(ids[:, :200], past_key_values=cache)
     cache.evict(0.25)
     mask = torch.ones(1, 201, dtype=torch.long)
@@ -51,7 +63,7 @@ def test_layers_with_a_window_are_left_alone():
     cache = TightCache(model, policy="echo", recent=0)
     model(random_ids(400), past_key_values=cache)
     cache.evict(0.25, share="head")
-    assert [len(positions) for positions in held(cache)] == [WINDOW, WINDOW, 100, 100]
+    assert list(counts(cache)) == [WINDOW, WINDOW, 100, 100]
 
 
 @pytest.mark.parametrize("keep", [0, 1.5, float("nan")])
@@ -153,3 +165,75 @@ def test_eviction_says_so_where_every_layer_has_a_window():
         TightCache(model).evict(0.25)
     with pytest.warns(UserWarning, match="nothing can be evicted"):
         TightCache(model, budget=200)
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("knorm", 32), (tightkv.Policy("knorm", summaries=3), 3)]
+)
+def test_a_policy_brings_summaries(model, policy, expected):
+    cache = TightCache(model, policy=policy, recent=16)
+    model(random_ids(1000), past_key_values=cache)
+    cache.evict(0.25)
+    assert summaries(cache) == [expected] * 4
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(600, 600), (1023, 1023), (1024, 256)])
+@pytest.mark.parametrize("policy", [None, "far_echo"])
+def test_a_row_too_short_to_gain_from_eviction_stays_whole(model, policy, tokens, expected):
+    cache = TightCache(model, policy=policy)
+    model(random_ids(tokens), past_key_values=cache)
+    cache.evict(0.2)
+    assert mean_held(cache) == expected
+
+
+def test_without_a_policy_the_first_eviction_reads_again_and_later_ones_keep_the_newest(model):
+    ids, read = random_ids(500), count_tokens(model)
+    policies = [None, tightkv.Policy("far_echo", summaries=0)]
+    plain, scoring = (TightCache(model, format="exact", recent=16, policy=x) for x in policies)
+    for cache in (plain, scoring):
+        model(ids, past_key_values=cache)
+        cache.evict(0.5)
+    np.testing.assert_equal(held(plain), held(scoring))
+
+    before, passes = held(plain), len(read)
+    plain.evict(0.5)
+    assert len(read) == passes
+    for old, new in zip(before, held(plain), strict=True):
+        assert list(new[4:]) == list(old[4 - len(new) :])
+
+
+def oldest_first(layer):
+    return [-positions for positions in layer.positions]
+
+
+def test_a_function_is_a_policy_of_a_cache_a_budget_and_a_context(model, tmp_path):
+    ids, options = random_ids(400), {"policy": oldest_first, "recent": 16}
+    evicted, bounded = TightCache(model, **options), TightCache(model, budget=100, **options)
+    for cache in (evicted, bounded):
+        model(ids, past_key_values=cache)
+    evicted.evict(0.25)
+    context = Context(model, byte_tokenizer(), prose(20)[:399], keep=0.25, **options)
+    bounded.save(tmp_path / "cache")
+    loaded = TightCache.load(model, tmp_path / "cache", policy=oldest_first)
+    for cache in (evicted, bounded, context.cache, loaded):
+        assert mean_held(cache) == 100
+        assert all(list(positions[:60]) == list(range(60)) for positions in held(cache))
+
+
+def test_a_function_that_fails_under_a_budget_undoes_the_pass(model):
+    cache = TightCache(model, policy=lambda layer: 1 / 0, budget=100, recent=16)
+    model(random_ids(50), past_key_values=cache)
+    before = cache.sequences[0].to_bytes()
+    with pytest.raises(RuntimeError, match="layer 0 with ZeroDivisionError"):
+        model(random_ids(200), past_key_values=cache)
+    assert (cache.get_seq_length(), cache.sequences[0].to_bytes()) == (50, before)
+
+
+def test_a_store_does_not_take_one_functions_eviction_for_anothers(model, tmp_path):
+    options = {"keep": 0.25, "recent": 16, "store": tmp_path}
+    first, second = (
+        Context(model, byte_tokenizer(), prose(20), policy=policy, **options)
+        for policy in (oldest_first, lambda layer: layer.positions)
+    )
+    assert held(first.cache)[0][4] == 4
+    assert held(second.cache)[0][4] > 400
