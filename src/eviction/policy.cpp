@@ -7,10 +7,10 @@
 #include "eviction/query_sample.h"
 
 // Each name is a file in policies/.
-#define TIGHTKV_FOR_EACH_POLICY(X)                                                                \
-  X(echo)                                                                                         \
-  X(expected_attention) X(far_echo) X(function) X(h2o) X(keydiff) X(knorm) X(snapkv) X(streaming) \
-      X(tova)
+#define TIGHTKV_FOR_EACH_POLICY(X) \
+  X(echo)                          \
+  X(expected_attention)            \
+  X(far_echo) X(function) X(h2o) X(keydiff) X(knorm) X(snapkv) X(streaming) X(tova)
 
 namespace tightkv::detail {
 

@@ -21,7 +21,9 @@ VERSION_1_COLUMNS = {
 IF_ABSENT = {
     "layers": {"horizon": 0, "edited": 0, "new_defaults": 0},
     "lanes": dict.fromkeys(ATTACHMENTS, -1),
-    "pages": dict.fromkeys(["listed", "has_home", "start", "turn", "shares", "gaps", "balanced"], 0),
+    "pages": dict.fromkeys(
+        ["listed", "has_home", "start", "turn", "shares", "gaps", "balanced"], 0
+    ),
 }
 BITS = {"exact": 0, "int8": 8, "int4": 4, "int3": 3, "int2": 2}
 

@@ -8,7 +8,8 @@ TIGHTKV_INLINE void apply_balance(const std::int8_t* balance, float* row, int wi
   }
 }
 
-/// About the geometric mean of those of a page's `sizes` that are not 0.
+/// About the geometric mean of those of a page's `sizes` that are not 0. It is 0 if most are, since
+/// a few tokens do not tell a channel's scale from an outlier.
 inline float typical_size(const Floats* sizes) {
   float lanes[kPageTokens];
   std::memcpy(lanes, sizes, sizeof lanes);
@@ -18,7 +19,8 @@ inline float typical_size(const Floats* sizes) {
     bits += __builtin_bit_cast(std::uint32_t, size);
     count += size != 0 ? 1 : 0;
   }
-  return count == 0 ? 0 : __builtin_bit_cast(float, static_cast<std::uint32_t>(bits / count));
+  if (count < kPageTokens / 2) return 0;
+  return __builtin_bit_cast(float, static_cast<std::uint32_t>(bits / count));
 }
 
 /// From the differences between keys 16 slots apart, so that no mean is needed.
@@ -43,8 +45,8 @@ void key_spreads(const PageView& open, float* spreads) {
       sizes[v] = max(columns[v * width + i], sizes[v]);
     }
   }
-  const float unit = std::max(kLargestSway * typical_size(sizes), kTiny);
-  for (Floats& size : sizes) size = 1.0F / max(size, splat(unit));
+  const float unit = kLargestSway * typical_size(sizes);
+  for (Floats& size : sizes) size = 1.0F / max(size, splat(std::max(unit, kTiny)));
   for (Index first = 0; first < width; first += 4) {
     Floats sums[4]{};
     for (int v = 0; v < kPageVectors; ++v) {

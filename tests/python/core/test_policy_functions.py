@@ -41,7 +41,9 @@ def test_the_function_is_given_what_read_returns_and_the_last_queries():
     assert [layer.index for layer in given] == [0, 1]
     for head, expected in enumerate(held):
         last = given[1]
-        np.testing.assert_equal([last.positions[head], last.keys[head], last.values[head]], expected)
+        np.testing.assert_equal(
+            [last.positions[head], last.keys[head], last.values[head]], expected
+        )
         np.testing.assert_array_equal(last.queries[head], q[-64:, 3 * head : 3 * head + 3] / 4)
 
 

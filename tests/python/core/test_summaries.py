@@ -160,7 +160,9 @@ def test_they_move_down_with_the_tokens_when_a_gap_is_closed():
     assert error(seq.attend(0, *step)[0], expected) < 1e-5
 
 
-@pytest.mark.parametrize(("value", "kind"), [(-1, ValueError), (1025, ValueError), (1.5, TypeError)])
+@pytest.mark.parametrize(
+    ("value", "kind"), [(-1, ValueError), (1025, ValueError), (1.5, TypeError)]
+)
 def test_a_bad_number_is_refused(value, kind):
     with pytest.raises(kind, match=f"summaries is {value}"):
         summarizing(summaries=value)
