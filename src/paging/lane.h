@@ -57,8 +57,7 @@ struct LayerHeader {
   std::int64_t length = 0;   // Tokens seen.
   std::int64_t horizon = 0;  // The window has freed what lay between the sinks and this position.
   bool edited = false;       // Tokens were removed or turned, so it is no model's work on a prefix.
-  bool new_defaults =
-      true;  // If not, it was saved under a policy's first defaults, and keeps them.
+  bool new_defaults = true;  // If not, it was saved under a policy's first defaults, which stay.
 };
 
 struct Layer : LayerHeader {

@@ -83,6 +83,14 @@ def decode_summaries(snapshot):
     return lanes
 
 
+def kept_counts(snapshot):
+    """For each lane, the tokens that count as kept: those held, and the summaries."""
+    return [
+        len(tokens[0]) + len(summaries[0])
+        for tokens, summaries in zip(decode(snapshot), decode_summaries(snapshot), strict=True)
+    ]
+
+
 def _lanes(snapshot):
     """The settings, tokens and attachments of each."""
     metadata, tensors = take_apart(snapshot)

@@ -49,7 +49,7 @@ def test_the_command_writes_tables_json_and_both_plots(tightkv_command, document
         120,
         2,
     ]
-    assert np.mean(echo["tokens_held"]) == pytest.approx(150, abs=2)
+    assert np.mean(echo["tokens_held"]) == pytest.approx(150 - 32, abs=2)  # Less the summaries.
     assert 0 < record["kl"][0]["mean"] < record["kl"][1]["mean"]
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import TextIteratorStreamer
 
+from snapshot_files import kept_counts
 from tightkv.transformers import Context, Conversation, TightCache
 from tightkv.transformers._chat import ChatFormat
 from tightkv.transformers._kvzip import _INSTRUCTION, kvzip_scores
@@ -54,11 +55,11 @@ def test_asking_leaves_the_context_as_it_was(model, tokenizer, options):
     assert np.mean([len(positions) for positions in before[1]]) < 0.26 * len(TEXT)
 
 
-@pytest.mark.parametrize(("model_type", "policy"), [("llama", "echo"), ("gpt2", "keydiff")])
-def test_the_default_policy_is_echo_where_rope_is_known(tokenizer, model_type, policy):
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_the_default_policy_is_far_echo_with_or_without_rope(tokenizer, model_type):
     model = tiny_model(model_type)
     default = Context(model, tokenizer, TEXT, keep=0.5)
-    assert held(default) == held(Context(model, tokenizer, TEXT, keep=0.5, policy=policy))
+    assert held(default) == held(Context(model, tokenizer, TEXT, keep=0.5, policy="far_echo"))
 
 
 @pytest.mark.parametrize("policy", [None, "kvzip"])
@@ -68,7 +69,7 @@ def test_the_default_policy_is_echo_where_rope_is_known(tokenizer, model_type, p
 )
 def test_recent_tokens_never_crowd_out_the_rest(model, tokenizer, policy, tokens, keep, kept):
     context = Context(model, tokenizer, "x" * (tokens - 1), keep=keep, policy=policy)
-    assert np.mean([len(positions) for positions in held(context)]) == kept
+    assert np.mean(kept_counts(context.cache.sequences[0].to_bytes())) == kept
 
 
 def test_questions_and_answers_are_not_stored(model, tokenizer, tmp_path):
@@ -105,12 +106,20 @@ def test_a_document_cannot_end_its_own_turn(tokenizer):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
-def test_kvzip_scores_are_the_largest_weights_of_a_replay_levelled_by_head(tokenizer, model_type):
+def test_kvzip_scores_are_the_most_that_a_token_adds_to_a_state_in_a_replay(tokenizer, model_type):
     model, chat = tiny_model(model_type), ChatFormat(tokenizer)
     document = chat.document(prose(8))
-    ids = torch.tensor([document + chat.question(_INSTRUCTION) + document])
-    weights = model(ids, output_attentions=True).attentions[1][0]  # [heads, queries, keys]
-    expected = weights[:, len(document) :, : len(document)].unflatten(0, (2, 2)).amax(dim=(1, 2))
+    ids, attention = document + chat.question(_INSTRUCTION) + document, model.model.layers[1].self_attn
+    with torch.no_grad():
+        output = model(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
+        states, replay = output.hidden_states[1][0], slice(len(document), None)
+        normed = model.model.layers[1].input_layernorm(states[: len(document)])
+        values = attention.v_proj(normed).unflatten(1, (2, -1)).repeat_interleave(2, dim=1)
+        projections = attention.o_proj.weight.unflatten(1, (4, -1))
+        lengths = torch.einsum("ohd,thd->hto", projections, values).norm(dim=-1)
+    weights = output.attentions[1][0, :, replay, : len(document)]  # [heads, queries, keys]
+    added = weights * lengths[:, None] / states[replay].norm(dim=-1, keepdim=True)
+    expected = added.unflatten(0, (2, 2)).amax(dim=(1, 2))
     expected = expected / expected.mean(dim=1, keepdim=True) ** 0.6
 
     context = Context(model, tokenizer, prose(8), format="exact")

@@ -8,6 +8,7 @@ import torch
 from transformers import GenerationConfig, Phi3ForCausalLM
 
 from shrunken_models import shrunken_model
+from snapshot_files import kept_counts
 from tightkv.transformers import Context, Conversation, TightCache
 from tightkv.transformers._chat import ChatFormat
 from tiny_models import byte_tokenizer, count_tokens, prose, tiny_model
@@ -304,5 +305,4 @@ def test_any_family_is_evicted_stored_and_saved(tmp_path, model_type, policy):
 def test_a_window_that_holds_every_position_does_not_stop_keep(tmp_path, policy):
     model, text = tiny_model("phi3", sliding_window=262144), prose(90)[:1999]
     context = Context(model, byte_tokenizer(), text, keep=0.25, policy=policy, store=tmp_path)
-    sequence = context.cache.sequences[0]
-    assert sum(len(sequence.read(i, head)[0]) for i in range(2) for head in range(2)) == 4 * 500
+    assert sum(kept_counts(context.cache.sequences[0].to_bytes())) == 4 * 500

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tightkv
-from snapshot_files import decode_summaries
+from snapshot_files import decode_summaries, kept_counts
 from tightkv.transformers import Context, TightCache
 from tiny_models import WINDOW, byte_tokenizer, count_tokens, prose, random_ids, tiny_model
 
@@ -25,8 +25,7 @@ def summaries(cache, row=0):
 
 
 def counts(cache, row=0):
-    """Summaries count as kept."""
-    return np.add([len(positions) for positions in held(cache, row)], summaries(cache, row))
+    return np.array(kept_counts(cache.sequences[row].to_bytes()))
 
 
 def mean_held(cache, row=0):
