@@ -57,9 +57,12 @@ class ModelStore(tightkv.PrefixStore):
     ) -> None:
         layout = layout_of(model)
         given = {name: value for name, value in options.items() if name != "salt"}
-        # What release 0.1.0 stored is found only by a cache with the same windows, idle or not.
-        keeps_all = given.get("policy") is None and given.get("budget") is None
-        full = layout.core_options(given, idle_windows=url is not None and keeps_all)
+        # What release 0.1.0 stored is found only by a cache with the same windows, idle or not,
+        # and with no policy where none was given.
+        as_released = url is not None and given.get("policy") is None
+        full = layout.core_options(given, idle_windows=as_released and given.get("budget") is None)
+        if as_released:
+            full["policy"] = None
         if "identity" not in full:
             full["identity"] = model_identity(model)
         self.__setstate__((layout, options, full, url, *limits))
@@ -106,15 +109,15 @@ class ModelStore(tightkv.PrefixStore):
     def _check_fits(self, model: PreTrainedModel, options: Mapping[str, Any]) -> None:
         """Its own model fits whatever has become of its weights."""
         wanted = dict(options)
-        if wanted.get("policy") is not None:
-            wanted["policy"] = core_policy(wanted)
-        elif self._given.get("policy") is None:
-            wanted.pop("policy", None)
         if model is not self._model():
             given = {name: value for name, value in self._given.items() if name != "salt"}
             wanted = layout_of(model).core_options(given | dict(options))
             wanted |= {"window": options.get("window", self._options["window"])}
             wanted |= {} if "identity" in wanted else {"identity": model_identity(model)}
+        if options.get("policy") is not None:
+            wanted["policy"] = core_policy(options)
+        elif self._given.get("policy") is None:
+            wanted.pop("policy", None)
         parameters = inspect.signature(tightkv.Cache).parameters
         for name, value in wanted.items():
             theirs = self._options.get(

@@ -123,7 +123,7 @@ class FarEcho final : public RecentQueryScorer {
         distances_{parameters.whole("ahead", 128, 0, 1 << 24),
                    parameters.whole("far", 2048, 0, 1 << 24),
                    parameters.whole("chunk", 512, 1, 1 << 24),
-                   parameters.whole("reach", 4096, 1, 1 << 24)},
+                   parameters.whole("reach", 2048, 1, 1 << 24)},
         fresh_(parameters.whole("fresh", 128, 0, 1 << 24)) {}
 
   void observe(const LayerRef& /*ref*/, const Queries& /*queries*/) const override {}

@@ -109,7 +109,10 @@ def test_a_document_cannot_end_its_own_turn(tokenizer):
 def test_kvzip_scores_are_the_most_that_a_token_adds_to_a_state_in_a_replay(tokenizer, model_type):
     model, chat = tiny_model(model_type), ChatFormat(tokenizer)
     document = chat.document(prose(8))
-    ids, attention = document + chat.question(_INSTRUCTION) + document, model.model.layers[1].self_attn
+    ids, attention = (
+        document + chat.question(_INSTRUCTION) + document,
+        model.model.layers[1].self_attn,
+    )
     with torch.no_grad():
         output = model(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
         states, replay = output.hidden_states[1][0], slice(len(document), None)

@@ -6,7 +6,8 @@ import torch
 
 import tightkv
 from snapshot_files import decode_summaries, kept_counts
-from tightkv.transformers import Context, TightCache
+from tightkv.transformers import Context, ModelStore, TightCache
+from tightkv.transformers._batch import batch_of
 from tiny_models import WINDOW, byte_tokenizer, count_tokens, prose, random_ids, tiny_model
 
 
@@ -62,7 +63,8 @@ def test_layers_with_a_window_are_left_alone():
     cache = TightCache(model, policy="echo", recent=0)
     model(random_ids(400), past_key_values=cache)
     cache.evict(0.25, share="head")
-    assert list(counts(cache)) == [WINDOW, WINDOW, 100, 100]
+    assert [len(positions) for positions in held(cache)[:2]] == [WINDOW, WINDOW]
+    assert list(counts(cache)[2:]) == [100, 100]
 
 
 @pytest.mark.parametrize("keep", [0, 1.5, float("nan")])
@@ -236,3 +238,13 @@ def test_a_store_does_not_take_one_functions_eviction_for_anothers(model, tmp_pa
     )
     assert held(first.cache)[0][4] == 4
     assert held(second.cache)[0][4] > 400
+
+
+def test_a_budget_without_a_policy_finds_what_release_0_1_0_stored_without_one(model, tmp_path):
+    ids, options = random_ids(200), {"budget": 256, "identity": "x"}
+    released = tightkv.Cache(**batch_of(TightCache(model, **options)).options | {"policy": None})
+    sequence = released.sequence()
+    for layer in range(2):
+        sequence.append(layer, *torch.randn(2, 200, 2, 16))
+    stored = tightkv.PrefixStore(released, tmp_path).put(ids[0], sequence)
+    assert ModelStore(model, tmp_path, **options).get(ids[0]).length() == stored > 0

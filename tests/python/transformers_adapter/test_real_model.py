@@ -34,7 +34,7 @@ def test_an_int4_cache_finds_a_pass_code_in_a_fraction_of_the_bytes(model, token
     assert cache.stats().bytes < 0.6 * float16_bytes
 
 
-@pytest.mark.parametrize("policy", ["echo", "kvzip"])
+@pytest.mark.parametrize("policy", [None, "kvzip"])
 def test_a_quarter_of_the_tokens_still_holds_the_pass_code(model, tokenizer, policy):
     context = Context(model, tokenizer, TEXT, format="int4", recent=32, keep=0.25, policy=policy)
     assert "71542" in context.ask(QUESTION, max_new_tokens=16)

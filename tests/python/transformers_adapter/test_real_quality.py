@@ -1,0 +1,48 @@
+"""What compression costs SmolLM2-360M-Instruct, which shows losses that the 135M model hides."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tightkv._measure.quality.kl import KlMethod, kl_windows, measure_kl
+from tightkv._measure.quality.recall import RecallMethod, make_haystacks, measure_recall
+from tightkv._measure.quality.setting import Setting, full_cache
+from tightkv.transformers._policies import DEFAULT_POLICY
+
+NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TEXT = (Path(__file__).parents[3] / "LICENSE").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(NAME)
+
+
+def test_int4_barely_moves_the_predictions(model, tokenizer):
+    windows = kl_windows(model, tokenizer, TEXT, KlMethod(windows=1, tokens=768))
+    (result,) = measure_kl(model, tokenizer, windows, [Setting("int4", options={"recent": 0})], 64)
+    print(result)
+    assert 0 < result.mean < 0.003
+
+
+def test_a_quarter_of_the_tokens_gives_the_same_answers(model, tokenizer):
+    haystacks = make_haystacks(model, tokenizer, TEXT, RecallMethod(1, 1500, 12))
+    thinned = Setting("int4", DEFAULT_POLICY, 0.25, {"recent": 32})
+    full, result = measure_recall(
+        model,
+        tokenizer,
+        haystacks,
+        [full_cache(model), thinned, Setting("int4", "echo:summaries=0", 0.25, {"recent": 32})],
+        0,
+    )[:2]
+    print(full.facts, result.facts, result.answers_kl, result.float16_bytes / result.bytes)
+    assert result.facts.right >= full.facts.right - 1 >= 8
+    assert result.answers_kl < 0.03
+    assert 5 * result.bytes < result.float16_bytes
