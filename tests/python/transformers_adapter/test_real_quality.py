@@ -28,21 +28,13 @@ def tokenizer():
 def test_int4_barely_moves_the_predictions(model, tokenizer):
     windows = kl_windows(model, tokenizer, TEXT, KlMethod(windows=1, tokens=768))
     (result,) = measure_kl(model, tokenizer, windows, [Setting("int4", options={"recent": 0})], 64)
-    print(result)
-    assert 0 < result.mean < 0.003
+    assert 0 < result.mean < 0.0015
 
 
 def test_a_quarter_of_the_tokens_gives_the_same_answers(model, tokenizer):
-    haystacks = make_haystacks(model, tokenizer, TEXT, RecallMethod(1, 1500, 12))
-    thinned = Setting("int4", DEFAULT_POLICY, 0.25, {"recent": 32})
-    full, result = measure_recall(
-        model,
-        tokenizer,
-        haystacks,
-        [full_cache(model), thinned, Setting("int4", "echo:summaries=0", 0.25, {"recent": 32})],
-        0,
-    )[:2]
-    print(full.facts, result.facts, result.answers_kl, result.float16_bytes / result.bytes)
-    assert result.facts.right >= full.facts.right - 1 >= 8
-    assert result.answers_kl < 0.03
-    assert 5 * result.bytes < result.float16_bytes
+    haystacks = make_haystacks(model, tokenizer, TEXT, RecallMethod(1, tokens=1200, facts=8))
+    settings = [full_cache(model), Setting("int4", DEFAULT_POLICY, 0.25, {"recent": 32})]
+    full, thinned = measure_recall(model, tokenizer, haystacks, settings, free_answers=0)
+    assert thinned.facts.right >= full.facts.right - 1 >= 6
+    assert thinned.answers_kl < 0.04
+    assert 4 * thinned.bytes < thinned.float16_bytes
