@@ -19,7 +19,7 @@ double float_of(std::uint16_t bfloat16) {
   return std::bit_cast<float>(std::uint32_t{bfloat16} << 16);
 }
 
-const std::uint16_t* row_of(const Anchor& anchor, int side) {
+const std::uint16_t* channels_of(const Anchor& anchor, int side) {
   return side == 0 ? anchor.key : anchor.value;
 }
 const SideFormat& format_of(const LaneFormat& format, int side) {
@@ -68,9 +68,9 @@ bool HomeFinder::near(std::span<const Stray> strays, std::span<const Anchor> anc
     const Anchor& own = anchors[stray.anchor];
     if (!same_balance(own.balance, home.balance, format.keys.width)) return false;
     for (int side = 0; side < 2; ++side) {
-      if (row_of(own, side) == nullptr) continue;
-      const double added = left_over(row_of(own, side), stray.gains[side], row_of(home, side),
-                                     format_of(format, side).width);
+      if (channels_of(own, side) == nullptr) continue;
+      const double added = left_over(channels_of(own, side), stray.gains[side],
+                                     channels_of(home, side), format_of(format, side).width);
       if (added > kMostGrowth * stray.rests[side]) return false;
       totals[side] += added == 0 ? 0 : added / stray.rests[side];
     }
@@ -85,7 +85,7 @@ Anchor HomeFinder::mean_of(std::span<const Stray> strays, std::span<const Anchor
     std::vector<float> sum(format.width);
     const double share = 1 / static_cast<double>(strays.size());
     for (const Stray& stray : strays) {
-      const std::uint16_t* row = row_of(anchors[stray.anchor], side);
+      const std::uint16_t* row = channels_of(anchors[stray.anchor], side);
       for (int i = 0; i < format.width; ++i) sum[i] += static_cast<float>(share * float_of(row[i]));
     }
     std::uint16_t* stored = made_.emplace_back(format.width).data();
