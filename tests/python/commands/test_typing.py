@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -33,6 +34,8 @@ def start(model_folder, tmp_path):
             env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
             encoding="utf-8",
             timeout=120,
+            # Tests that a shell started in the background would pass on an ignored Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         children.append(child)
         return child

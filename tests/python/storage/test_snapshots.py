@@ -121,7 +121,7 @@ def test_the_safetensors_package_opens_it(tmp_path):
         assert file.metadata()["version"] == "2"
         assert json.loads(file.metadata()["settings"])["identity"] == "modèle"
         assert file.metadata()["layers"] == "length new_defaults"
-        assert file.get_tensor("layers").tolist() == [[100]]
+        assert file.get_tensor("layers").tolist() == [[100, 1]]
 
 
 def test_rolled_back_tokens_are_not_written():
