@@ -16,6 +16,9 @@ namespace {
 constexpr int kTokensBefore = 2;
 constexpr int kNearTokens = 32;
 
+// Of the length. In a short text, more fresh tokens would crowd out the rest.
+constexpr float kMostFreshShare = 1.0F / 32;
+
 struct Distances {
   int ahead;
   int far;
@@ -154,12 +157,13 @@ class FarEcho final : public RecentQueryScorer {
 
   /// What comes next looks most at the newest tokens, so those younger than `fresh` get a lift.
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
+    const float fresh = std::min(static_cast<float>(fresh_),
+                                 kMostFreshShare * static_cast<float>(ref.layer.length));
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
       read_tally(lane, scores);
       const std::vector<std::int32_t> positions = positions_of(ref.config, lane);
       for (std::size_t i = 0; i < scores.size(); ++i) {
-        const float youth =
-            static_cast<float>(fresh_) / static_cast<float>(ref.layer.length - positions[i]);
+        const float youth = fresh / static_cast<float>(ref.layer.length - positions[i]);
         scores[i] *= 1 + youth * youth;
       }
     });

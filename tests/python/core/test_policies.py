@@ -105,7 +105,7 @@ def far_echo(ends, chunk, ahead=128, far=2048, fresh=128):
             seen = scoring | ((everything < 4) & (distance == ahead))
             weights = np.exp(own - np.logaddexp(log_sum(own, seen), others)) * scoring
             scores = np.maximum(scores, by_kv_head(weights.max(1)).max(1))
-    return scores * (1 + (fresh / (N - everything)) ** 2)
+    return scores * (1 + (min(fresh, N / 32) / (N - everything)) ** 2)
 
 
 def scored(policy, chunks, format="exact"):
@@ -161,7 +161,7 @@ def test_echo_follows_its_formula(chunk, calls, ends, format, bound):
 
 
 @pytest.mark.parametrize(("format", "bound"), [("exact", 2e-4), ("int8", 0.04)])
-@pytest.mark.parametrize("fresh", [0, 128])
+@pytest.mark.parametrize("fresh", [0, 4, 128])
 @pytest.mark.parametrize(
     ("chunk", "calls", "ends"),
     [(512, [N], [N]), (128, [N], [128, 256, N]), (128, [200, 99, 1], [128, 200, 299, N])],
