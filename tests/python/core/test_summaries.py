@@ -99,13 +99,13 @@ def test_given_scores_leave_them_too():
 def test_under_a_budget_they_merge_and_stand_for_all_that_went(policy):
     cache = summarizing(policy, budget=128, format="int4")
     seq, sizes = cache.sequence(), []
-    for seed in range(60):
+    for seed in range(200):
         q, k, v = qkv(100, heads=2, seed=seed)
         _, lse = seq.attend(0, q / 100, k, v, return_lse=True)
         sizes.append(cache.stats().bytes)
         assert len(seq.read(0, 0)[0]) + len(summary_positions(seq)) <= 128 + 64
-    assert np.exp(lse[-1]) == pytest.approx(6000, rel=0.03)
-    assert max(sizes[30:]) <= 1.1 * max(sizes[:30])
+    assert np.exp(lse[-1]) == pytest.approx(20_000, rel=0.03)
+    assert max(sizes[100:]) <= 1.1 * max(sizes[:100])
 
 
 def test_forks_share_them_and_snapshots_hold_them():
