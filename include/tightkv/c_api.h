@@ -126,12 +126,13 @@ typedef struct tkv_cache_options {
   tkv_allocator allocator;
   tkv_parallel_for parallel_for;
   int64_t policy_summaries;  ///< Tokens a head that stand for the evicted ones.
+  int64_t skip_values;       ///< 1: values that get next to no weight are not read.
 } tkv_cache_options;
 
 #define TKV_CACHE_OPTIONS_INIT                                                                \
   {                                                                                           \
     sizeof(tkv_cache_options), NULL, 0, TKV_FLOAT16, TKV_DEFAULT, NULL, NULL, 0, TKV_DEFAULT, \
-        false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {NULL, NULL}, 0            \
+        false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {NULL, NULL}, 0, 0         \
   }
 
 typedef struct tkv_attend_options {

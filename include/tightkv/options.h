@@ -87,6 +87,8 @@ struct CacheOptions {
   std::string identity{};  ///< Names the model.
   Allocator allocator{};
   ParallelFor parallel_for{};
+  /// Values that get next to no weight are not read, and their page's anchor stands in.
+  bool skip_values = false;
 };
 
 }  // namespace tightkv

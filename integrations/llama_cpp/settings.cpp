@@ -39,6 +39,16 @@ std::int64_t count_from(const char* name, std::int64_t unset) {
       message("set it to a number of tokens from 0 to ", std::numeric_limits<std::int32_t>::max()));
 }
 
+bool switch_from(const char* name, bool unset) {
+  const std::string_view value = variable(name);
+  if (value.empty()) return unset;
+  if (value == "0" || value == "1") return value == "1";
+  throw Unservable(message(name, " is \"", value, "\""), "set it to 0 or 1");
+}
+
+/// Whether rounding already costs so much that skipping values adds little to it.
+bool is_coarse(Format format) { return format != Format::kExact && format != Format::kInt8; }
+
 }  // namespace
 
 PageSettings settings_from_environment() {
@@ -46,6 +56,8 @@ PageSettings settings_from_environment() {
   settings.format = format_from("TIGHTKV_FORMAT", settings.format);
   settings.value_format = format_from("TIGHTKV_VALUE_FORMAT", settings.format);
   settings.recent = count_from("TIGHTKV_RECENT", settings.recent);
+  settings.skip_values = switch_from(
+      "TIGHTKV_SKIP_VALUES", is_coarse(settings.format) && is_coarse(settings.value_format));
   return settings;
 }
 

@@ -6,7 +6,8 @@
 
 namespace tightkv::llama {
 
-/// From TIGHTKV_FORMAT, TIGHTKV_VALUE_FORMAT and TIGHTKV_RECENT. Throws Unservable.
+/// From TIGHTKV_FORMAT, TIGHTKV_VALUE_FORMAT, TIGHTKV_RECENT and TIGHTKV_SKIP_VALUES. Throws
+/// Unservable.
 PageSettings settings_from_environment();
 
 /// "int8", or "int8, with values in int4".

@@ -112,8 +112,8 @@ void ops::paged_attention(const Array& query, const Array& key_cache, const Arra
   }
   const Executor executor = executor_of(threads);
   const Kernels& kernels = active_kernels();
-  const AttentionRequest request(kernels, false, batch.layer, tensor_of(query), tensor_of(out),
-                                 attend, scratch);
+  const AttentionRequest request(kernels, executor, false, batch.layer, tensor_of(query),
+                                 tensor_of(out), attend, scratch);
 
   attend_pools(kernels, executor, batch, request);
   request.deliver();

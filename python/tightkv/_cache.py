@@ -42,6 +42,7 @@ class Cache:
         threads: By default OpenMP's count.
         max_bytes: A call that would take `stats().bytes` above it raises `CacheFull`.
         identity: Names the model.
+        skip_values: Values that get next to no weight are not read; their page's anchor stands in.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Cache:
         threads: int | None = None,
         max_bytes: int | None = None,
         identity: str = "",
+        skip_values: bool = False,
     ) -> None:
         policy = as_policy(policy)
         self._native = _core.Cache(locals())

@@ -140,10 +140,15 @@ void check_scale(std::string_view name, float scale) {
 
 void check_values(const Kernels& kernels, std::string_view name, const Tensor& tensor,
                   DType storage) {
+  check_values(kernels, name, tensor, storage, {0, tensor.shape[0]});
+}
+
+void check_values(const Kernels& kernels, std::string_view name, const Tensor& tensor,
+                  DType storage, const PositionRange& tokens) {
   const auto dim = static_cast<int>(tensor.shape[2]);
   const Magnitude limit = overflow_of(storage);
   alignas(64) std::array<float, kMaxHeadDim> row;
-  for (std::int64_t token = 0; token < tensor.shape[0]; ++token) {
+  for (std::int64_t token = tokens.start; token < tokens.stop; ++token) {
     for (std::int64_t head = 0; head < tensor.shape[1]; ++head) {
       if (kernels.load_row(row_of(tensor, token, head), tensor.dtype, tensor.strides[2], dim,
                            row.data()) < limit) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "arrays/addressing.h"
+#include "common/position_range.h"
 #include "kernels/kernels.h"
 
 namespace tightkv::detail {
@@ -63,5 +64,9 @@ void check_scale(std::string_view name, float scale);
 /// check that reads an array.
 void check_values(const Kernels& kernels, std::string_view name, const Tensor& tensor,
                   DType storage);
+
+/// The same for some of the tokens.
+void check_values(const Kernels& kernels, std::string_view name, const Tensor& tensor,
+                  DType storage, const PositionRange& tokens);
 
 }  // namespace tightkv::detail

@@ -1,5 +1,6 @@
 #include "attention/driver.h"
 
+#include <atomic>
 #include <memory>
 
 namespace tightkv::detail {
@@ -12,45 +13,59 @@ class Driver {
          const SoftmaxOutput& output)
       : kernels_(kernels), plan_(plan), source_(source), output_(output) {}
 
-  void run(const Executor& executor) const {
+  void run(const Executor& executor, SideTasks* side_tasks) const {
     Scratch scratch;
     const std::span<Workload> work = scratch.span<Workload>(plan_.size());
     for (std::size_t i = 0; i < work.size(); ++i) work[i] = source_.workload(plan_[i]);
     const Schedule schedule = make_schedule(work, executor.threads(), scratch);
     const std::span<const Segment> segments = schedule.segments;
-    const auto is_last = [&](const Segment& segment) {
-      return segment.end == work[segment.block].pages;
-    };
-    const auto is_whole = [&](const Segment& segment) {
-      return segment.begin == 0 && is_last(segment);
-    };
-
-    // A block that is split leaves a state for each of its segments, to be merged afterwards.
-    const std::span<SoftmaxState> partials = scratch.span<SoftmaxState>(segments.size());
+    auto* partials = scratch.take<Partial>(segments.size());
     for (std::size_t i = 0; i < segments.size(); ++i) {
-      partials[i] = is_whole(segments[i]) ? SoftmaxState{} : empty_state(segments[i], scratch);
+      if (segments[i].parts > 1) new (partials + i) Partial{room_for(segments[i], scratch)};
     }
-    executor.run(schedule.shares(), [&](std::size_t share) {
-      for (auto i = schedule.share_starts[share]; i < schedule.share_starts[share + 1]; ++i) {
+
+    const std::size_t aside = side_tasks != nullptr ? side_tasks->count() : 0;
+    const bool worth_threads = schedule.shares() > 1 || (aside != 0 && side_tasks->worth_threads());
+    executor.run_if(worth_threads, aside + schedule.shares(), [&](std::size_t task) {
+      if (task < aside) return side_tasks->run(task);
+      const std::size_t* starts = &schedule.share_starts[task - aside];
+      for (std::size_t i = starts[0]; i < starts[1]; ++i) {
         const Segment& segment = segments[i];
         Scratch own;
-        const SoftmaxState state = is_whole(segment) ? empty_state(segment, own) : partials[i];
+        const SoftmaxState state = segment.parts == 1 ? room_for(segment, own) : partials[i].state;
+        state.clear();
         accumulate(segment, state);
-        if (is_whole(segment)) finish(plan_[segment.block], state);
+        Partial* siblings = partials + i - segment.part;
+        if (!merge_if_last(siblings, segment)) continue;
+        finish(plan_[segment.block], segment.parts == 1 ? state : siblings->state);
       }
     });
-    for (std::size_t i = 0; i < segments.size(); ++i) {
-      if (segments[i].begin == 0) continue;
-      partials[i].merge(partials[i - 1]);
-      if (is_last(segments[i])) finish(plan_[segments[i].block], partials[i]);
-    }
   }
 
  private:
-  SoftmaxState empty_state(const Segment& segment, Scratch& scratch) const {
+  /// The softmax of one segment of a block that is split.
+  struct Partial {
+    SoftmaxState state;
+    std::atomic<bool> one_is_done{false};  // Of the two runs of segments that meet just before it.
+  };
+
+  /// Neighbours merge in pairs, then those pairs, and so on, each time on the thread that comes
+  /// second. The order of the sums is fixed all the same. Returns whether the first now has it all.
+  static bool merge_if_last(Partial* siblings, const Segment& segment) {
+    for (std::size_t run = 1; run < segment.parts; run *= 2) {
+      const std::size_t left = segment.part / (2 * run) * (2 * run);
+      if (left + run >= segment.parts) continue;
+      Partial& right = siblings[left + run];
+      if (!right.one_is_done.exchange(true)) return false;
+      siblings[left].state.merge(right.state);
+    }
+    return true;
+  }
+
+  SoftmaxState room_for(const Segment& segment, Scratch& scratch) const {
     const RowBlock& block = plan_[segment.block];
     const int width = round_up(static_cast<int>(output_.out.shape[2]), kGroupCodes);
-    return SoftmaxState::empty(scratch, block.heads * block.rows, width);
+    return SoftmaxState::uncleared(scratch, block.heads * block.rows, width);
   }
 
   void accumulate(const Segment& segment, const SoftmaxState& state) const {
@@ -66,6 +81,7 @@ class Driver {
                         HeadRows{{kernels_, queries, head, block.first_row, block.rows, scratch},
                                  {block.rows, state.width, state.reference + row, state.sum + row,
                                   state.out_row(row)}});
+      if (output_.out.dtype != DType::kBFloat16) heads[i].queries.bfloat16_unit = 0;
     }
     source_.accumulate(block, segment.begin, segment.end, heads);
   }
@@ -95,8 +111,8 @@ class Driver {
 }  // namespace
 
 void run_attention(const Kernels& kernels, const Executor& executor, std::span<const RowBlock> plan,
-                   const PageSource& source, const SoftmaxOutput& output) {
-  Driver(kernels, plan, source, output).run(executor);
+                   const PageSource& source, const SoftmaxOutput& output, SideTasks* side_tasks) {
+  Driver(kernels, plan, source, output).run(executor, side_tasks);
 }
 
 }  // namespace tightkv::detail

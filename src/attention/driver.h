@@ -42,7 +42,18 @@ class PageSource {
                              std::int64_t /*query_head*/) const {}
 };
 
+/// Other work of the call, which changes nothing that attention reads, and shares its threads.
+class SideTasks {
+ public:
+  virtual ~SideTasks() = default;
+
+  [[nodiscard]] virtual std::size_t count() const = 0;
+  [[nodiscard]] virtual bool worth_threads() const = 0;
+  virtual void run(std::size_t index) = 0;
+};
+
 void run_attention(const Kernels& kernels, const Executor& executor, std::span<const RowBlock> plan,
-                   const PageSource& source, const SoftmaxOutput& output);
+                   const PageSource& source, const SoftmaxOutput& output,
+                   SideTasks* side_tasks = nullptr);
 
 }  // namespace tightkv::detail

@@ -51,6 +51,7 @@ struct LoadedQueries {
         oldest(scratch.take<std::int32_t>(count)),
         newest(scratch.take<std::int32_t>(count)) {
     const float factor = queries.scale * std::numbers::log2e_v<float>;
+    if (queries.tensor.dtype == DType::kBFloat16 && factor >= 0x1p-30F) bfloat16_unit = factor;
     for (int i = 0; i < count; ++i) {
       float* query = row(i);
       queries.load(kernels, head, first_row + i, query);
@@ -77,6 +78,7 @@ struct LoadedQueries {
   float* data;
   std::int32_t* oldest;
   std::int32_t* newest;
+  float bfloat16_unit = 0;  // For QueryRows, while `data` are unedited.
 };
 
 }  // namespace tightkv::detail

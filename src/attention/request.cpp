@@ -38,10 +38,21 @@ void check_options(const AttendOptions& options, std::int64_t tokens, std::int64
   }
 }
 
+/// A prompt's are many, and one thread reading them all would keep the others waiting.
+void check_queries(const Kernels& kernels, const Executor& executor, const Tensor& q) {
+  constexpr std::int64_t kValuesPerTask = 1 << 16;
+  const std::int64_t tokens = q.shape[0];
+  const std::int64_t part = ceil_div(kValuesPerTask, q.shape[1] * q.shape[2]);
+  executor.run_if(tokens > part, ceil_div(tokens, part), [&](std::size_t task) {
+    const std::int64_t first = static_cast<std::int64_t>(task) * part;
+    check_values(kernels, "q", q, DType::kFloat32, {first, std::min(first + part, tokens)});
+  });
+}
+
 }  // namespace
 
-AttentionRequest::AttentionRequest(const Kernels& kernels, bool may_lack_room,
-                                   const AttendedLayer& layer, const Tensor& q,
+AttentionRequest::AttentionRequest(const Kernels& kernels, const Executor& executor,
+                                   bool may_lack_room, const AttendedLayer& layer, const Tensor& q,
                                    const MutableTensor& out, const AttendOptions& options,
                                    Scratch& scratch)
     : kernels_(kernels), threads_(options.threads), out_(out), lse_(options.lse) {
@@ -56,7 +67,7 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, bool may_lack_room,
   check_destination("out", out,
                     {{tokens, heads, format.values.dim}, "[tokens, query heads, value_dim]"});
   check_options(options, tokens, heads);
-  check_values(kernels_, "q", q, DType::kFloat32);
+  check_queries(kernels, executor, q);
 
   queries_ = {q, static_cast<int>(heads / layer.heads),
               options.scale.value_or(1 / std::sqrt(static_cast<float>(format.keys.dim))),

@@ -23,9 +23,9 @@ struct AttendedLayer {
 /// could change queries still to be read.
 class AttentionRequest {
  public:
-  AttentionRequest(const Kernels& kernels, bool may_lack_room, const AttendedLayer& layer,
-                   const Tensor& q, const MutableTensor& out, const AttendOptions& options,
-                   Scratch& scratch);
+  AttentionRequest(const Kernels& kernels, const Executor& executor, bool may_lack_room,
+                   const AttendedLayer& layer, const Tensor& q, const MutableTensor& out,
+                   const AttendOptions& options, Scratch& scratch);
 
   /// Some of the call's tokens, which are the last of a sequence of `length`.
   [[nodiscard]] Queries queries(std::int64_t first_token, std::int64_t tokens,

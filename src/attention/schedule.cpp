@@ -7,22 +7,35 @@
 namespace tightkv::detail {
 namespace {
 
-// In Workload's units, of which a core does about 4,000 a microsecond.
+// In Workload's units, of which a core does 2,000 to 4,000 a microsecond.
 constexpr std::int64_t kCostWorthAThread = 16'000;
-constexpr std::int64_t kCostWorthAnotherShare = 250'000;
-// More shares than threads let a fast thread make up for a slow one.
-constexpr std::int64_t kMostSharesPerThread = 32;
+constexpr std::int64_t kCostWorthAShare = 64'000;  // Unless that leaves a thread very few.
+constexpr std::int64_t kLargeShare = 500'000;      // Beside which starting one costs nothing.
 
 std::int64_t cost_of(const Workload& work, std::size_t pages) {
   return static_cast<std::int64_t>(pages) * work.cost_per_page;
 }
 
-std::int64_t count_shares(std::int64_t cost, std::int64_t threads) {
-  if (cost < threads * kCostWorthAThread)
-    return std::max<std::int64_t>(cost / kCostWorthAThread, 1);
-  if (threads == 1) return 1;
-  return threads * std::clamp<std::int64_t>(cost / (threads * kCostWorthAnotherShare), 1,
-                                            kMostSharesPerThread);
+/// Calls `visit(cost)` for each share. A round takes half of what is left, within limits.
+template <class Visit>
+void for_each_share(std::int64_t total, std::int64_t threads, const Visit& visit) {
+  threads = std::clamp<std::int64_t>(total / kCostWorthAThread, 1, threads);
+  const std::int64_t each = total / threads + 1;
+  if (threads == 1) return visit(each);
+  const std::int64_t least = std::clamp(each / 4, kCostWorthAThread, kCostWorthAShare);
+  const std::int64_t most = std::max(each / 8, kLargeShare);
+  for (std::int64_t left = each; left > 0;) {
+    const std::int64_t cost = left < 2 * least ? left : std::min(left / 2, most);
+    for (std::int64_t i = 0; i < threads; ++i) visit(cost);
+    left -= cost;
+  }
+}
+
+void number_parts(std::span<Segment> segments) {
+  for (std::size_t i = segments.size(); i-- > 0;) {
+    const bool is_last = i + 1 == segments.size() || segments[i + 1].part == 0;
+    segments[i].parts = is_last ? segments[i].part + 1 : segments[i + 1].parts;
+  }
 }
 
 }  // namespace
@@ -30,34 +43,36 @@ std::int64_t count_shares(std::int64_t cost, std::int64_t threads) {
 Schedule make_schedule(std::span<const Workload> blocks, int threads, Scratch& scratch) {
   std::int64_t total = 0;
   for (const Workload& work : blocks) total += cost_of(work, work.pages);
-  const std::int64_t shares = count_shares(total, threads);
-  const std::int64_t share_cost = total / shares + 1;
+  std::size_t most_shares = 0;
+  for_each_share(total, threads, [&](std::int64_t /*cost*/) { ++most_shares; });
 
-  auto* segments = scratch.take<Segment>(blocks.size() + shares);
-  auto* starts = scratch.take<std::size_t>(shares + 1);
-  std::size_t segment_count = 0;
-  std::size_t share_count = 0;
+  auto* segments = scratch.take<Segment>(blocks.size() + most_shares);
+  auto* starts = scratch.take<std::size_t>(most_shares + 1);
+  std::size_t count = 0;
+  std::size_t shares = 0;
+  Segment next;
   std::int64_t done = 0;
-  std::int64_t share_end = 0;
-  for (std::size_t index = 0; index < blocks.size(); ++index) {
-    const Workload& work = blocks[index];
-    // Splitting costs memory and a merge, which a small part of a thread's work is not worth.
-    const bool splittable = cost_of(work, work.pages) > total / threads / 24;
-    std::size_t begin = 0;
-    do {
-      if (done >= share_end) {
-        starts[share_count++] = segment_count;
-        share_end = (done / share_cost + 1) * share_cost;
-      }
-      const auto room = static_cast<std::size_t>(ceil_div(share_end - done, work.cost_per_page));
-      const std::size_t end = splittable ? std::min(work.pages, begin + room) : work.pages;
-      segments[segment_count++] = {index, begin, end};
-      done += cost_of(work, end - begin);
-      begin = end;
-    } while (begin < work.pages);
-  }
-  starts[share_count] = segment_count;
-  return {{segments, segment_count}, {starts, share_count + 1}};
+  std::int64_t goal = 0;
+  for_each_share(total, threads, [&](std::int64_t cost) {
+    goal += cost;
+    // A split costs memory and a merge, which a slightly more even share is not worth.
+    const std::int64_t slack = goal > total ? 0 : cost / 16;
+    starts[shares] = count;
+    while (next.block < blocks.size() && done + slack < goal) {
+      const Workload& work = blocks[next.block];
+      const bool splits = cost_of(work, work.pages) > total / threads / 24 &&
+                          done + cost_of(work, work.pages - next.begin) > goal + slack;
+      next.end = splits ? next.begin + ceil_div(goal - done, work.cost_per_page) : work.pages;
+      done += cost_of(work, next.end - next.begin);
+      segments[count++] = next;
+      next = next.end == work.pages ? Segment{next.block + 1}
+                                    : Segment{next.block, next.end, 0, next.part + 1};
+    }
+    if (count != starts[shares]) ++shares;
+  });
+  starts[shares] = count;
+  number_parts({segments, count});
+  return {{segments, count}, {starts, shares + 1}};
 }
 
 }  // namespace tightkv::detail

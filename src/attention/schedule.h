@@ -1,5 +1,8 @@
-// Divides attention among threads. All the work is laid end to end and cut into equal shares, so
-// one long lane, or lanes of very different lengths, keep every thread busy.
+// Divides attention among threads. All the work is laid end to end and cut into shares, so one long
+// lane, or lanes of very different lengths, keep every thread busy.
+//
+// Shares come in rounds of one for each thread, and go to whichever thread is free. Those of a
+// round are equal, and the last rounds are small, so that nobody waits long for a slow core.
 #pragma once
 
 #include <cstddef>
@@ -21,6 +24,8 @@ struct Segment {
   std::size_t block = 0;
   std::size_t begin = 0;
   std::size_t end = 0;
+  std::size_t part = 0;  // Its number among the block's `parts` segments.
+  std::size_t parts = 0;
 };
 
 struct Schedule {

@@ -23,6 +23,11 @@ void take(const char* /*name*/, std::int64_t field, std::int64_t& to) {
   if (field != TKV_DEFAULT) to = field;
 }
 
+void take(const char* name, std::int64_t field, bool& to) {
+  check_range(name, field, 0, 1);
+  to = field != 0;
+}
+
 void take(const char* name, std::int64_t field, std::optional<std::size_t>& to) {
   if (field < TKV_DEFAULT) {
     refuse(name, " is ", field, "; pass 0 or more, or TKV_DEFAULT for no limit");

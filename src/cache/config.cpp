@@ -75,7 +75,8 @@ std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
          .sinks = *layer.sinks,
          .window = layer.window.value_or(0),
          .rope = layer.rope,
-         .shift_sinks = options.shift_sinks});
+         .shift_sinks = options.shift_sinks,
+         .skip_values = options.skip_values && *layer.value_format != Format::kExact});
   }
   return configs;
 }

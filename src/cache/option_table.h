@@ -61,6 +61,7 @@ inline constexpr std::tuple kCacheOptions{
 inline constexpr std::tuple kUnsavedOptions{
     Option{"threads", &CacheOptions::threads, &tkv_cache_options::threads},
     Option{"max_bytes", &CacheOptions::max_bytes, &tkv_cache_options::max_bytes},
+    Option{"skip_values", &CacheOptions::skip_values, &tkv_cache_options::skip_values},
 };
 
 template <class Table, class Call>

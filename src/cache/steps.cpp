@@ -9,6 +9,7 @@
 #include "lanes/cut.h"
 #include "lanes/rounding.h"
 #include "lanes/seal.h"
+#include "lanes/upkeep.h"
 #include "lanes/write.h"
 
 namespace tightkv::detail {
@@ -78,6 +79,7 @@ AttentionRequest request_for(const CacheState& cache, const LayerConfig& config,
                              const MutableTensor& out, const AttendOptions& options,
                              Scratch& scratch) {
   return {cache.runtime.kernels,
+          cache.runtime.executor,
           cache.options.max_bytes.has_value(),
           {config.heads, config.format, config.sinks, config.window},
           q,
@@ -128,6 +130,8 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
   Transaction transaction(cache.runtime.pool);
   const std::span<const Layer*> layers = scratch.span<const Layer*>(sequences.size());
   const std::span<Queries> queries = scratch.span<Queries>(sequences.size());
+  const std::span<bool> is_step = scratch.span<bool>(sequences.size());
+  Upkeep upkeep(sequences.size() * config.heads, scratch);
   std::int64_t first = 0;
   for (std::size_t i = 0; i < sequences.size(); first += lengths[i++]) {
     const LayerRef ref = sequences[i]->layer(layer);
@@ -135,14 +139,16 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
     queries[i] = request.queries(first, lengths[i], ref.layer.length + lengths[i]);
     if (lengths[i] == 0) continue;
     write_slice(transaction, ref, tokens, first, lengths[i]);
-    observe_for_rounding(ref, queries[i]);
     cache.policy.observe(ref, queries[i]);
+    is_step[i] = upkeep.take_on(transaction, ref, queries[i]);
+    if (!is_step[i]) observe_for_rounding(ref, queries[i]);
   }
-  attend_lanes(cache.runtime, config, layers, queries, request.output());
+  attend_lanes(cache.runtime, config, layers, queries, request.output(), &upkeep);
+  upkeep.install();
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     if (lengths[i] == 0) continue;
     const LayerRef ref = sequences[i]->layer(layer);
-    age_pages(transaction, ref);
+    (is_step[i] ? slide_window : age_pages)(transaction, ref);
     cache.policy.observe_once_sealed(ref, queries[i]);
     enforce_budget(transaction, *sequences[i]);
   }

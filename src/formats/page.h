@@ -89,6 +89,12 @@ class PageLayout {
     values = place(format.values, format.dtype, page);
   }
 
+  /// Whether two pages of a lane have the same layout.
+  static bool same(const Page& a, const Page& b) {
+    return a.capacity == b.capacity && a.anchors == b.anchors && a.listed == b.listed &&
+           a.balanced == b.balanced;
+  }
+
   std::size_t bytes = 0;
   std::size_t positions;
   std::size_t anchor_ids;
@@ -117,6 +123,16 @@ class PageLayout {
 struct PageView : Page {
   PageView(const LaneFormat& format, const Page& page)
       : PageView(PageLayout(format, page), format.dtype, page) {}
+
+  PageView(const PageLayout& layout, DType type, const Page& page)
+      : Page(page),
+        dtype(type),
+        positions(reinterpret_cast<std::int32_t*>(data + layout.positions)),
+        anchor_ids(reinterpret_cast<std::uint8_t*>(data + layout.anchor_ids)),
+        keys(locate(layout.keys)),
+        values(locate(layout.values)) {
+    if (balanced) keys.balance = reinterpret_cast<std::int8_t*>(data + layout.balance);
+  }
 
   [[nodiscard]] std::int32_t position(int slot) const {
     if (listed) return positions[slot] + shift;
@@ -160,16 +176,6 @@ struct PageView : Page {
 
  private:
   static std::uint64_t lowest_bits(int bits) { return (std::uint64_t{1} << bits) - 1; }
-
-  PageView(const PageLayout& layout, DType type, const Page& page)
-      : Page(page),
-        dtype(type),
-        positions(reinterpret_cast<std::int32_t*>(data + layout.positions)),
-        anchor_ids(reinterpret_cast<std::uint8_t*>(data + layout.anchor_ids)),
-        keys(locate(layout.keys)),
-        values(locate(layout.values)) {
-    if (balanced) keys.balance = reinterpret_cast<std::int8_t*>(data + layout.balance);
-  }
 
   [[nodiscard]] SideView locate(const PageLayout::Side& side) const {
     return {side.bits,

@@ -9,7 +9,7 @@
 #if defined(__x86_64__)
 #define TIGHTKV_FOR_EACH_ISA(X) X(avx512_vnni) X(avx512) X(avx_vnni) X(avx2) X(scalar)
 #elif defined(__aarch64__)
-#define TIGHTKV_FOR_EACH_ISA(X) X(neon_dotprod) X(neon) X(scalar)
+#define TIGHTKV_FOR_EACH_ISA(X) X(neon_i8mm) X(neon_dotprod) X(neon) X(scalar)
 #else
 #define TIGHTKV_FOR_EACH_ISA(X) X(scalar)
 #endif

@@ -33,6 +33,12 @@ struct QueryRows {
   const Rope* rope = nullptr;            // Needed if any page has a `turn`.
   const float* offsets = nullptr;        // [64]: added to each page's logits, after the cap.
   const float* rivals = nullptr;         // [count], for `weigh`: a logit that joins each softmax.
+  /// For `attend`: a sealed page's value codes may go unread if its weight is below this share of
+  /// the softmax's sum so far, in a row and its neighbours. Its anchors stand in.
+  float skip_share = 0;
+  /// For `attend`: if not 0, `data` are bfloat16 numbers times this, and the result will be rounded
+  /// to bfloat16, so that products of that type lose nothing that shows.
+  float bfloat16_unit = 0;
 };
 
 struct EncodeOptions {

@@ -53,9 +53,11 @@
 // Instrumenting the inlined and unrolled kernels takes a sanitizer minutes, and finds nothing more.
 #ifdef TIGHTKV_SANITIZED
 #define TIGHTKV_INLINE inline
+#define TIGHTKV_INLINE_LAMBDA
 #define TIGHTKV_UNROLL
 #else
 #define TIGHTKV_INLINE [[gnu::always_inline]] inline
+#define TIGHTKV_INLINE_LAMBDA __attribute__((always_inline))
 // For loops over arrays of vectors, which stay in registers only if every index is a constant.
 #define TIGHTKV_UNROLL TIGHTKV_PRAGMA(GCC unroll 16)
 #endif
@@ -66,5 +68,8 @@ struct Tile {
   int rows;
   int vectors;
 };
+
+/// Smaller weights become 0: they change nothing, and their products would be denormal, and slow.
+inline constexpr float kLeastExponent = -64;
 
 }  // namespace tightkv::detail

@@ -22,11 +22,21 @@ struct SoftmaxState {
   float* sum = nullptr;        // [rows]
   float* out = nullptr;        // [rows][width]
 
+  static SoftmaxState uncleared(Scratch& scratch, int rows, int width) {
+    return {rows, width, scratch.take<float>(rows), scratch.take<float>(rows),
+            scratch.take<float>(static_cast<std::size_t>(rows) * width)};
+  }
+
   static SoftmaxState empty(Scratch& scratch, int rows, int width) {
-    const SoftmaxState state{rows, width, scratch.take<float>(rows), scratch.zeros<float>(rows),
-                             scratch.zeros<float>(static_cast<std::size_t>(rows) * width)};
-    std::fill_n(state.reference, rows, kEmpty);
+    const SoftmaxState state = uncleared(scratch, rows, width);
+    state.clear();
     return state;
+  }
+
+  void clear() const {
+    std::fill_n(reference, rows, kEmpty);
+    std::fill_n(sum, rows, 0.0F);
+    std::fill(out, out_row(rows), 0.0F);
   }
 
   [[nodiscard]] float* out_row(int row) const { return out + std::ptrdiff_t{row} * width; }

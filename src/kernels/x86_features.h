@@ -28,4 +28,11 @@ inline bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+/// On AMD's cores a product of bfloat16 pairs takes as long as one of floats. Intel's take at least
+/// twice as long, which gains nothing.
+inline bool has_fast_bfloat16() {
+  static const bool fast = __builtin_cpu_is("amd") && (cpuid(7, 1).eax & bit_AVX512BF16) != 0;
+  return fast;
+}
+
 }  // namespace tightkv::detail::x86

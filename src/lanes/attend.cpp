@@ -2,6 +2,7 @@
 
 #include "attention/driver.h"
 #include "lanes/rope.h"
+#include "lanes/skipping.h"
 #include "lanes/summaries.h"
 
 namespace tightkv::detail {
@@ -26,7 +27,14 @@ class LaneSource final : public PageSource {
                   std::span<const HeadRows> heads) const override {
     const auto& [queries, state] = heads.front();
     const QueryRows rows = queries.for_kernels(config_.rotary());
-    kernels_.attend(config_.format, pages_seen(block).subspan(begin, end - begin), rows, state);
+    QueryRows unedited = rows;
+    unedited.bfloat16_unit = queries.bfloat16_unit;
+    const std::span<const Page> pages = pages_seen(block);
+    if (config_.skip_values) {
+      attend_skipping(kernels_, config_.format, pages, {begin, end}, unedited, state);
+    } else {
+      kernels_.attend(config_.format, pages.subspan(begin, end - begin), unedited, state);
+    }
     if (begin != 0) return;
     // A summary mixes tokens of many chunks.
     if (block.queries->mask.chunk == 0) {
@@ -85,11 +93,12 @@ class LaneSource final : public PageSource {
 }  // namespace
 
 void attend_lanes(Runtime& runtime, const LayerConfig& config, std::span<const Layer* const> layers,
-                  std::span<const Queries> queries, const SoftmaxOutput& output) {
+                  std::span<const Queries> queries, const SoftmaxOutput& output,
+                  SideTasks* side_tasks) {
   Scratch scratch;
   run_attention(runtime.kernels, runtime.executor,
                 plan_blocks(queries, config.heads, PageOrder::kByHead, scratch),
-                LaneSource(runtime.kernels, config, layers), output);
+                LaneSource(runtime.kernels, config, layers), output, side_tasks);
 }
 
 }  // namespace tightkv::detail

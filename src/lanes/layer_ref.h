@@ -24,6 +24,7 @@ struct LayerConfig {
   std::int64_t window = 0;  // 0 for none.
   std::optional<Rope> rope;
   bool shift_sinks = false;
+  bool skip_values = false;
 
   /// Null unless the layer is known to embed positions in its keys.
   [[nodiscard]] const Rope* rotary() const {
@@ -51,6 +52,14 @@ struct LayerRef {
   Runtime& runtime;
   const LayerConfig& config;
   Layer& layer;
+};
+
+/// Indices into a lane's pages.
+struct PageRange {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+
+  [[nodiscard]] std::size_t size() const { return end - begin; }
 };
 
 /// The index of the first page that holds `position` or a later one.

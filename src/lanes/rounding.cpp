@@ -26,8 +26,21 @@ std::size_t moments_bytes(int width) {
   return sizeof(MomentsHeader) + sizeof(std::uint16_t) * moments_offset(width, width);
 }
 
-/// The positions `kSampleEvery * i` among a call's, for `tokens` values of i from `first`.
+/// The positions `kSampleEvery * i - phase` among a call's, for `tokens` values of i from `first`.
+/// Heads differ in phase, so that every decoding step has the same work.
 struct Sample {
+  Sample(const LayerRef& ref, const Queries& queries, int head) : phase(head % kSampleEvery) {
+    const std::int64_t start = ref.layer.length - queries.tokens();
+    const std::int64_t end = ceil_div(ref.layer.length + phase, kSampleEvery);
+    first = std::max(ceil_div(start + phase, kSampleEvery), end - kSamplesRemembered);
+    tokens = static_cast<int>(end - first);
+  }
+
+  [[nodiscard]] std::int64_t position(std::int64_t i) const {
+    return (first + i) * kSampleEvery - phase;
+  }
+
+  int phase;
   std::int64_t first;
   int tokens;
 };
@@ -67,7 +80,15 @@ void add_moments(const LayerRef& ref, Lane& lane, const Sample& sample, int grou
   lane.attach(ref.runtime.pool, kQueryMoments, std::move(block));
 }
 
-void observe_in_lane(const LayerRef& ref, const Queries& queries, const Sample& sample, int head) {
+}  // namespace
+
+bool samples_queries(const LayerRef& ref, const Queries& queries, int head) {
+  return ref.config.format.keys.bits != 0 && Sample(ref, queries, head).tokens != 0;
+}
+
+void observe_for_rounding(const LayerRef& ref, const Queries& queries, int head) {
+  if (!samples_queries(ref, queries, head)) return;
+  const Sample sample(ref, queries, head);
   const Kernels& kernels = ref.runtime.kernels;
   Lane& lane = ref.layer.lanes[head];
   const int width = ref.config.format.keys.width;
@@ -76,7 +97,7 @@ void observe_in_lane(const LayerRef& ref, const Queries& queries, const Sample& 
   Scratch scratch;
   auto* rows = scratch.take<float>(static_cast<std::size_t>(count) * width);
   for (std::int64_t row = 0; row < count; ++row) {
-    const std::int64_t token = (sample.first + row / queries.group) * kSampleEvery - start;
+    const std::int64_t token = sample.position(row / queries.group) - start;
     queries.load(kernels, head, token * queries.group + row % queries.group, rows + row * width);
   }
   if (const std::int64_t turn = newest_turn(lane); turn != 0) {
@@ -93,23 +114,15 @@ void observe_in_lane(const LayerRef& ref, const Queries& queries, const Sample& 
   if (ref.config.rounds_by_queries()) add_moments(ref, lane, sample, queries.group, rows);
 }
 
-}  // namespace
-
 void observe_for_rounding(const LayerRef& ref, const Queries& queries) {
   if (ref.config.format.keys.bits == 0) return;
-  const std::int64_t start = ref.layer.length - queries.tokens();
-  const std::int64_t end = ceil_div(ref.layer.length, kSampleEvery);
-  const std::int64_t first = std::max(ceil_div(start, kSampleEvery), end - kSamplesRemembered);
-  const Sample sample{first, static_cast<int>(end - first)};
-  if (sample.tokens == 0) return;
-
   const int width = ref.config.format.keys.width;
   const std::size_t bytes =
       ref.config.rounds_by_queries() ? moments_bytes(width) : sizeof(float) * width;
-  const bool worth_threads =
-      bytes * (sample.tokens * queries.group + 8) * ref.config.heads >= std::size_t{1} << 20;
+  const int rows = Sample(ref, queries, 0).tokens * queries.group;
+  const bool worth_threads = bytes * (rows + 8) * ref.config.heads >= std::size_t{1} << 20;
   ref.runtime.executor.run_if(worth_threads, ref.config.heads, [&](std::size_t head) {
-    observe_in_lane(ref, queries, sample, static_cast<int>(head));
+    observe_for_rounding(ref, queries, static_cast<int>(head));
   });
 }
 

@@ -11,6 +11,10 @@ namespace tightkv::detail {
 /// edit.
 void observe_for_rounding(const LayerRef& ref, const Queries& queries);
 
+/// The same for one head, which has nothing to do unless it `samples_queries`.
+void observe_for_rounding(const LayerRef& ref, const Queries& queries, int head);
+bool samples_queries(const LayerRef& ref, const Queries& queries, int head);
+
 /// Whether a loaded lane's kQueryMoments, if it has any, are safe to use.
 bool valid_moments(const LayerConfig& config, const Lane& lane);
 

@@ -8,8 +8,8 @@
 namespace tightkv::detail {
 namespace {
 
-void seal_page(const LayerRef& ref, Page& page, const std::int8_t* balance,
-               const float* key_feedback) {
+NewPage sealed_form(const LayerRef& ref, const Page& page, const std::int8_t* balance,
+                    const float* key_feedback) {
   const LaneFormat& format = ref.config.format;
   Page shape = page;
   shape.start = 0;
@@ -31,7 +31,12 @@ void seal_page(const LayerRef& ref, Page& page, const std::int8_t* balance,
     to.positions[slot] = from.position(slot);
   if (shape.balanced) store_balance(to, balance);
   encode_page(ref.runtime.kernels, format, from, to, key_feedback, false);
-  sealed.replace(page, ref.runtime.pool);
+  return sealed;
+}
+
+void seal_page(const LayerRef& ref, Page& page, const std::int8_t* balance,
+               const float* key_feedback) {
+  sealed_form(ref, page, balance, key_feedback).replace(page, ref.runtime.pool);
 }
 
 /// The balance of each page that is due in a lane.
@@ -41,7 +46,7 @@ struct Balances {
     const int width = ref.config.format.keys.width;
     Scratch scratch;
     Balancer balancer(ref, lane, scratch);
-    for (std::size_t i = 0; i < due.end - due.begin; ++i) {
+    for (std::size_t i = 0; i < due.size(); ++i) {
       balancer.add_keys(lane.pages[due.begin + i]);
       if (balancer.balance() == nullptr) continue;
       of_page[i] = room + i * width;
@@ -66,6 +71,22 @@ PageRange pages_due(const LayerRef& ref, const Lane& lane) {
     --begin;
   }
   return {begin, end};
+}
+
+void prepare_to_seal(Transaction& transaction, Lane& lane, const PageRange& due) {
+  transaction.edit(lane, due.begin);
+  // Growing the list now spares the steps that seal nothing any allocation.
+  if (lane.pages.capacity() < lane.pages.size() + 2) lane.pages.reserve(2 * lane.pages.size() + 2);
+}
+
+NewPage seal_aside(const LayerRef& ref, Lane& lane, const Page& due) {
+  if (ref.config.format.keys.bits == 0) return sealed_form(ref, due, nullptr, nullptr);
+  Scratch scratch;
+  Balancer balancer(ref, lane, scratch);
+  balancer.add_keys(due);
+  balancer.store(lane);
+  auto* room = scratch.take<float>(feedback_size(ref.config));
+  return sealed_form(ref, due, balancer.balance(), key_feedback(ref, lane, room));
 }
 
 void seal_page_like(const LayerRef& ref, const Lane& origin, Page& page) {
@@ -103,15 +124,12 @@ void seal_old_pages(Transaction& transaction, const LayerRef& ref) {
   for (std::size_t head = 0; head < lanes.size(); ++head) {
     Lane& lane = ref.layer.lanes[head];
     const PageRange due = lanes[head].due = pages_due(ref, lane);
-    const std::size_t pages = due.end - due.begin;
+    const std::size_t pages = due.size();
     if (pages == 0) continue;
     lanes[head].of_page = scratch.zeros<std::int8_t*>(pages);
     lanes[head].room = scratch.take<std::int8_t>(pages * ref.config.format.keys.width);
     most = std::max(most, pages);
-    transaction.edit(lane, due.begin);
-    // Growing the list now spares the steps that seal nothing any allocation.
-    if (lane.pages.capacity() < lane.pages.size() + 2)
-      lane.pages.reserve(2 * lane.pages.size() + 2);
+    prepare_to_seal(transaction, lane, due);
   }
   if (most == 0) return;
 
@@ -119,7 +137,7 @@ void seal_old_pages(Transaction& transaction, const LayerRef& ref) {
   const Executor& executor = ref.runtime.executor;
   const std::size_t stripes = std::min(most, executor.stripes(lanes.size()));
   const auto choose = [&](std::size_t head) {
-    if (ref.config.format.keys.bits == 0 || lanes[head].due.begin == lanes[head].due.end) return;
+    if (ref.config.format.keys.bits == 0 || lanes[head].due.size() == 0) return;
     lanes[head].choose(ref, ref.layer.lanes[head]);
   };
   if (stripes > 1) executor.run(lanes.size(), choose);

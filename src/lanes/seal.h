@@ -5,17 +5,17 @@
 
 namespace tightkv::detail {
 
-/// Indices into a lane's pages.
-struct PageRange {
-  std::size_t begin = 0;
-  std::size_t end = 0;
-};
-
 /// The open pages that have become older than `recent`.
 PageRange pages_due(const LayerRef& ref, const Lane& lane);
 
 /// Compresses those.
 void seal_old_pages(Transaction& transaction, const LayerRef& ref);
+
+/// Puts a lane's `due` pages under edit.
+void prepare_to_seal(Transaction& transaction, Lane& lane, const PageRange& due);
+
+/// The sealed form of the first page that is due in a lane. The lane's pages stay as they are.
+NewPage seal_aside(const LayerRef& ref, Lane& lane, const Page& due);
 
 /// Replaces an open page, however young or empty, with a sealed one such as `origin` would make.
 void seal_page_like(const LayerRef& ref, const Lane& origin, Page& page);

@@ -34,6 +34,7 @@ void discard(void* /*memory*/, std::size_t /*bytes*/) {}
 bool forked() { return false; }
 
 bool has_arm_dot_products() { return false; }
+bool has_arm_matrix_products() { return false; }
 
 struct InputFile::Handle {
   std::mutex mutex;

@@ -105,6 +105,16 @@ bool has_arm_dot_products() {
 #endif
 }
 
+bool has_arm_matrix_products() {
+#if defined(__aarch64__) && defined(__linux__)
+  // HWCAP2_I8MM and HWCAP2_BF16, which the headers of systems before 2020 lack.
+  constexpr unsigned long kBoth = 1UL << 13 | 1UL << 14;
+  return has_arm_dot_products() && (getauxval(AT_HWCAP2) & kBoth) == kBoth;
+#else
+  return false;
+#endif
+}
+
 struct InputFile::Handle : Descriptor {};
 
 InputFile::InputFile(const Path& path) : path_(path), file_(std::make_unique<Handle>()) {

@@ -21,4 +21,7 @@ bool forked();
 /// Whether the system vouches for Arm's dot products. A program cannot ask the CPU itself.
 bool has_arm_dot_products();
 
+/// The same for all that Armv8.6 has: those, i8mm and bfloat16.
+bool has_arm_matrix_products();
+
 }  // namespace tightkv::detail::system

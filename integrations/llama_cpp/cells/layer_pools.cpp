@@ -15,7 +15,8 @@ Cache cache_for(const LayerShape& shape, const PageSettings& settings) {
                               .format = settings.format,
                               .value_format = settings.value_format,
                               .recent = settings.recent}},
-                  .parallel_for = settings.parallel_for});
+                  .parallel_for = settings.parallel_for,
+                  .skip_values = settings.skip_values});
   } catch (const std::invalid_argument& refusal) {
     throw Unservable(detail::message("no pages can be made for ", shape.heads, " heads of ",
                                      shape.key_dim, " channels"),

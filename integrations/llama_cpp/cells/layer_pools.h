@@ -16,6 +16,7 @@ struct PageSettings {
   Format value_format = Format::kInt8;
   std::int64_t recent = LayerOptions{}.recent;
   ParallelFor parallel_for{};
+  bool skip_values = false;
 };
 
 /// llama.cpp's tensors do not show it; a layer's first attention does.

@@ -61,6 +61,8 @@ class Layout:
             **given,
             "policy": core_policy(given),
         }
+        if options.get("skip_values") is None:
+            options["skip_values"] = _is_coarse(options)
         self._check_rope(options)
         return options
 
@@ -83,3 +85,9 @@ class Layout:
 
 def per_layer(options: Mapping[str, Any], name: str) -> list[Any]:
     return _convert.per_layer(name, options.get(name), options["layers"])
+
+
+def _is_coarse(options: Mapping[str, Any]) -> bool:
+    """Whether rounding already costs so much that skipping values adds little to it."""
+    keys, values = per_layer(options, "format"), per_layer(options, "value_format")
+    return all(name in ("int4", "int3", "int2") for name in keys + [x for x in values if x])

@@ -99,7 +99,7 @@ class ModelStore(tightkv.PrefixStore):
         self._first_page = (default if sinks[layer] is None else sinks[layer]) % PAGE_TOKENS
         self._states = None
         if self._layout.recurrent_shapes:
-            incidental = ("rope", "threads", "max_bytes")
+            incidental = ("rope", "threads", "max_bytes", "skip_values")
             name = repr(sorted(item for item in self._options.items() if item[0] not in incidental))
             floats = tightkv.Cache(
                 1, 1, _STATE_WIDTH, format="exact", dtype="float32", identity=name

@@ -1,4 +1,5 @@
 constexpr Tile kCodeTile{4, 2};
+constexpr Tile kPanelTile{4, 2};
 
 TIGHTKV_INLINE Ints multiply_pairs(Words unsigned_bytes, Words signed_bytes) {
   return Ints(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
@@ -19,3 +20,4 @@ TIGHTKV_INLINE Words times_sign_bytes(Words x, Words sign) {
 }
 
 #include "kernels/generic/pairwise_dot-inl.h"
+#include "kernels/generic/panels/no_bfloat16-inl.h"

@@ -40,3 +40,5 @@ TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 }
+
+#include "kernels/generic/vector-inl.h"

@@ -1,4 +1,5 @@
 constexpr Tile kCodeTile{4, 4};
+constexpr Tile kPanelTile{8, 3};
 
 TIGHTKV_INLINE Ints multiply_pairs(Words unsigned_bytes, Words signed_bytes) {
   return Ints(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
@@ -20,3 +21,4 @@ TIGHTKV_INLINE Words times_sign_bytes(Words x, Words sign) {
 }
 
 #include "kernels/generic/pairwise_dot-inl.h"
+#include "kernels/generic/panels/no_bfloat16-inl.h"

@@ -42,3 +42,15 @@ TIGHTKV_INLINE Ints load_bytes(const void* from) {
 TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(kAll, __m512i(x)));
 }
+
+/// See generic/exponential-inl.h. The polynomial is the same fit, on [0, 1].
+TIGHTKV_INLINE Floats rough_exp2(Floats x) {
+  const Floats fraction = _mm512_maskz_reduce_ps(kAll, x, _MM_FROUND_TO_NEG_INF);
+  Floats power = mul_add(fraction, _mm512_set1_ps(0.0780244888F), _mm512_set1_ps(0.226067575F));
+  power = mul_add(fraction, power, _mm512_set1_ps(0.695833179F));
+  power = mul_add(fraction, power, _mm512_set1_ps(0.999925277F));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, _mm512_set1_ps(kLeastExponent), _CMP_NLT_UQ),
+                                power, x);
+}
+
+#include "kernels/generic/vector-inl.h"

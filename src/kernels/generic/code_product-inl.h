@@ -2,8 +2,8 @@
 // are this same product; see formats/codes.h.
 //
 // The instruction set's Dot<bits, signed coefficients>::add(sum, codes, coefficients) adds four
-// byte products to each lane. It takes codes less its kBias. If it is kNarrow, its sums hold only
-// one group, and `widen` turns them into 32-bit ones.
+// byte products to each lane. It takes codes less its kBias. If it is kNarrow, its sums start at
+// kStart and hold only two groups, and `widen` turns them into 32-bit ones.
 
 /// Float rows, each rounded to `step` times integers in [-127, 127].
 struct ByteRows {
@@ -52,6 +52,36 @@ struct CodeProduct {
   Prefetcher* prefetcher;
 };
 
+/// Adds the products of one group of codes, and moves `a` and `group` on to the next.
+template <class Multiplier, int kBits, int kRows, int kVectors>
+TIGHTKV_INLINE void add_group(const std::int8_t* (&a)[kRows], const std::uint32_t*& group,
+                              Index columns, Ints (&sums)[kRows][kVectors],
+                              Prefetcher& prefetcher) {
+  constexpr int kQuadsPerTick = kVectors * kLanes * kBits >= 256 ? 4 : kGroupQuads;
+  TIGHTKV_UNROLL
+  for (int quad = 0; quad < kGroupQuads; ++quad) {
+    if (quad % kQuadsPerTick == 0) prefetcher.tick();
+    Words codes[kVectors];
+    TIGHTKV_UNROLL
+    for (Index v = 0; v < kVectors; ++v) {
+      codes[v] =
+          unpack_quad(kBits, group + v * kLanes, columns, quad) ^ (Multiplier::kBias * kEveryByte);
+    }
+    TIGHTKV_UNROLL
+    for (Index r = 0; r < kRows; ++r) {
+      const Words coefficients = splat_word(load<std::uint32_t>(a[r] + quad * kQuadCodes));
+      TIGHTKV_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = Multiplier::add(sums[r][v], codes[v], coefficients);
+        pin(sums[r][v]);
+      }
+    }
+  }
+  TIGHTKV_UNROLL
+  for (const std::int8_t*& next : a) pin_pointer(next += kGroupCodes);
+  pin_pointer(group += kBits * columns);
+}
+
 /// Keys have signed coefficients and overwrite `out`; values have weights and add to it.
 template <Side kSide, int kBits, int kRows, int kVectors>
 TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
@@ -63,37 +93,27 @@ TIGHTKV_INLINE void code_tile(const CodeProduct& p, Index row, Index column) {
   for (Index r = 0; r < kRows; ++r) a[r] = p.a.bytes + (row + r) * depth;
   const std::uint32_t* group = p.words + column;
   Ints totals[kRows][kVectors]{};
+  if constexpr (Multiplier::kNarrow) {
 #pragma GCC unroll 1
-  for (Index first = 0; first < depth; first += kGroupCodes, group += kBits * columns) {
-    Ints narrow[kRows][kVectors]{};
-    auto& sums = Multiplier::kNarrow ? narrow : totals;
-    TIGHTKV_UNROLL
-    for (int quad = 0; quad < kGroupQuads; ++quad) {
-      if (quad % 4 == 0) p.prefetcher->tick();
-      Words codes[kVectors];
+    for (Index first = 0; first < depth; first += 2 * kGroupCodes) {
+      Ints sums[kRows][kVectors];
       TIGHTKV_UNROLL
-      for (Index v = 0; v < kVectors; ++v) {
-        codes[v] = unpack_quad(kBits, group + v * kLanes, columns, quad) ^
-                   (Multiplier::kBias * kEveryByte);
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        sums[i / kVectors][i % kVectors] = Ints(splat_word(Multiplier::kStart));
+      }
+      add_group<Multiplier, kBits>(a, group, columns, sums, *p.prefetcher);
+      if (first + kGroupCodes < depth) {
+        add_group<Multiplier, kBits>(a, group, columns, sums, *p.prefetcher);
       }
       TIGHTKV_UNROLL
-      for (Index r = 0; r < kRows; ++r) {
-        const Words coefficients = splat_word(load<std::uint32_t>(a[r] + quad * kQuadCodes));
-        TIGHTKV_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Multiplier::add(sums[r][v], codes[v], coefficients);
-          pin(sums[r][v]);
-        }
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        totals[i / kVectors][i % kVectors] += Multiplier::widen(sums[i / kVectors][i % kVectors]);
       }
     }
-    TIGHTKV_UNROLL
-    for (const std::int8_t*& next : a) pin_pointer(next += kGroupCodes);
-    if constexpr (Multiplier::kNarrow) {
-      TIGHTKV_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        TIGHTKV_UNROLL
-        for (int v = 0; v < kVectors; ++v) totals[r][v] += Multiplier::widen(narrow[r][v]);
-      }
+  } else {
+#pragma GCC unroll 1
+    for (Index first = 0; first < depth; first += kGroupCodes) {
+      add_group<Multiplier, kBits>(a, group, columns, totals, *p.prefetcher);
     }
   }
   const ByteRows factors = p.a;

@@ -1,8 +1,5 @@
 // 2^x and tanh.
 
-/// Smaller weights become 0: they change nothing, and their products would be denormal, and slow.
-constexpr float kLeastExponent = -64;
-
 /// For x below 128; NaN stays NaN. The polynomials are minimax fits on [-1/2, 1/2], with relative
 /// errors of 7.5e-8 and 7.5e-5.
 template <bool kPrecise>
@@ -23,6 +20,12 @@ TIGHTKV_INLINE Floats exp2(Floats x) {
     power = mul_add(fraction, power, splat(0.999928072F));
   }
   return x < kLeastExponent ? Floats{} : floats_of(bits_of(power) + (bits_of(rounded) << 23));
+}
+
+/// For weights that are rounded afterwards. An instruction set may overload it.
+template <class V>
+TIGHTKV_INLINE V rough_exp2(V x) {
+  return exp2<false>(x);
 }
 
 TIGHTKV_INLINE Floats tanh(Floats x) {

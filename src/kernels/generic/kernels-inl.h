@@ -2,7 +2,6 @@
 // those above it.
 
 // clang-format off
-#include "kernels/generic/vector-inl.h"
 #include "kernels/generic/exponential-inl.h"
 #include "kernels/generic/rows-inl.h"
 #include "kernels/generic/rotation-inl.h"
@@ -16,7 +15,15 @@
 #include "kernels/generic/moments-inl.h"
 #include "kernels/generic/float_product-inl.h"
 #include "kernels/generic/code_product-inl.h"
+#include "kernels/generic/queries-inl.h"
 #include "kernels/generic/logits-inl.h"
+#include "kernels/generic/page_walk-inl.h"
+#include "kernels/generic/strip_attention-inl.h"
+#include "kernels/generic/panels/product-inl.h"
+#include "kernels/generic/panels/operands-inl.h"
+#include "kernels/generic/panels/logits-inl.h"
+#include "kernels/generic/panels/output-inl.h"
+#include "kernels/generic/panels/attention-inl.h"
 #include "kernels/generic/attend-inl.h"
 #include "kernels/generic/weigh-inl.h"
 #include "kernels/generic/engines/kernels-inl.h"

@@ -3,9 +3,11 @@
 
 template <int kBits, bool kSigned>
 struct Dot {
-  // A group of narrow codes fits 16 bits: 16 * 15 * 127 < 2^15. A pair of 8-bit codes fits only
-  // once they are centred: 2 * 128 * 127.
+  // Two groups of narrow codes fit 16 bits. Queries' pairs are bounded, and 16 * 15 * 128 < 2^15.
+  // Weights have no sign, so their sums can start at the bottom of the range. A pair of 8-bit codes
+  // fits only once they are centred: 2 * 128 * 127.
   static constexpr bool kNarrow = kBits < 8;
+  static constexpr std::uint32_t kStart = kSigned ? 0 : 0x80008000;
   static constexpr int kBias = kNarrow ? 0 : 128;
 
   TIGHTKV_INLINE static Ints add(Ints sum, Words codes, Words coefficients) {
@@ -19,5 +21,29 @@ struct Dot {
     }
   }
 
-  TIGHTKV_INLINE static Ints widen(Ints sum) { return widen_pairs(sum); }
+  TIGHTKV_INLINE static Ints widen(Ints sum) { return widen_pairs(sum) + (kSigned ? 0 : 0x10000); }
+};
+
+/// A pair of products fits 16 bits because the pair of coefficients adds up to a byte at most. With
+/// few bits, so do the sums of two groups: 16 * 256 * 8 = 2^15.
+template <Side kSide, bool kFewBits>
+struct PanelDot : PanelDefaults {
+  using Sum = Ints;
+  static constexpr bool kCentred = kSide == Side::kValues;
+  static constexpr bool kBoundsPairs = true;
+  static constexpr int kSpan = kFewBits && kSide == Side::kKeys ? 2 * kGroupQuads : kAnyDepth;
+
+  TIGHTKV_INLINE static Ints add(Ints sum, const std::uint32_t* words, int column,
+                                 const Words* rows) {
+    const Words codes = splat_word(words[column]);
+    const Ints pairs = kCentred ? multiply_pairs(*rows, codes) : multiply_pairs(codes, *rows);
+    return kFewBits ? add_shorts(sum, pairs) : sum + widen_pairs(pairs);
+  }
+
+  TIGHTKV_INLINE static void finish(Ints& even, Ints& odd) {
+    if constexpr (kFewBits) {
+      even = widen_pairs(even);
+      odd = widen_pairs(odd);
+    }
+  }
 };

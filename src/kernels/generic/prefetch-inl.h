@@ -1,52 +1,54 @@
 constexpr Index kCacheLine = 64;
 
-/// Fetches the next page while this one is worked on. A burst would stall on the core's few miss
-/// buffers and then leave memory idle, so every inner loop calls `tick`, and the page's lines are
-/// spread over as many ticks as the last page took.
+/// Fetches what comes next while a page is worked on. A burst would stall on the core's few miss
+/// buffers and then leave memory idle, so every inner loop calls `tick`, and the lines are spread
+/// over the ticks.
 class Prefetcher {
  public:
-  TIGHTKV_INLINE void aim(const LaneFormat& format, const Page& page) {
-    aim(page.data, static_cast<Index>(PageLayout(format, page).bytes));
-  }
+  using Bytes = std::span<const std::byte>;
 
-  TIGHTKV_INLINE void aim_at_keys(const LaneFormat& format, const Page& page) {
-    aim(page.data, static_cast<Index>(PageLayout(format, page).keys.end));
+  /// Fetches the rest of the last aim at once. Expects as many ticks as followed the last aim of
+  /// this `kind`, 0 or 1.
+  TIGHTKV_INLINE void aim(Bytes first, Bytes second = {}, int kind = 0) {
+    while (next_ < end_ || !second_.empty()) fetch_some();
+    expected_[kind_] = std::max(ticks_, 1U);
+    kind_ = kind;
+    ticks_ = 0;
+    next_ = first.data();
+    end_ = next_ + first.size();
+    second_ = second;
+    quota_ = static_cast<std::uint32_t>(first.size() + second.size()) / expected_[kind] + 1;
   }
 
   TIGHTKV_INLINE void tick() {
     ++ticks_;
-    const std::byte* line = next_;
-    const std::byte* stop = line + std::min(quota_, end_ - line);
-    for (; line < stop; line += kCacheLine) __builtin_prefetch(line, 0, 2);
-    next_ = stop;
+    fetch_some();
   }
 
  private:
-  static constexpr Index kTypicalTicks = 16;
+  static constexpr std::uint32_t kTypicalTicks = 16;
 
-  TIGHTKV_INLINE void aim(const std::byte* data, Index bytes) {
-    next_ = data;
-    end_ = data + bytes;
-    quota_ = round_up(ceil_div(bytes, ticks_ > 1 ? ticks_ : kTypicalTicks), kCacheLine);
-    ticks_ = 0;
+  TIGHTKV_INLINE void fetch_some() {
+    if (next_ >= end_) {
+      if (second_.empty()) return;
+      next_ = second_.data();
+      end_ = next_ + second_.size();
+      second_ = {};
+    }
+    const std::byte* line = next_;
+    const std::byte* stop = std::min(line + quota_, end_);
+    do {
+      __builtin_prefetch(line, 0, 2);
+      pin_pointer(line += kCacheLine);
+    } while (line < stop);
+    next_ = line;
   }
 
   const std::byte* next_ = nullptr;
   const std::byte* end_ = nullptr;
+  Bytes second_;
   Index quota_ = 0;  // Bytes to a tick.
-  Index ticks_ = 0;
+  std::uint32_t ticks_ = kTypicalTicks;
+  std::uint32_t expected_[2]{kTypicalTicks, kTypicalTicks};
+  int kind_ = 0;
 };
-
-constexpr std::size_t kTranslatedTogether = 8;
-
-/// A prefetch that misses the TLB stalls until its address is translated, and a virtual machine may
-/// translate every 4 KiB apart. Touching several pages at once lets those walks overlap. The first
-/// two of `pages` are left to the Prefetcher.
-inline void translate_ahead(const LaneFormat& format, std::span<const Page> pages) {
-  constexpr std::size_t kSmallPage = 4096;
-  for (std::size_t i = 2; i < std::min(pages.size(), 2 + kTranslatedTogether); ++i) {
-    const std::size_t bytes = PageLayout(format, pages[i]).bytes;
-    for (std::size_t at = 0; at < bytes; at += kSmallPage)
-      __builtin_prefetch(pages[i].data + at, 0, 2);
-  }
-}

@@ -178,6 +178,16 @@ TIGHTKV_INLINE void reduce_each(V (&x)[kCount]) {
   }
 }
 
+template <int kCount, class V>
+TIGHTKV_INLINE void copy_vectors(const V* from, V* to) {
+  TIGHTKV_UNROLL
+  for (int i = 0; i < kCount; ++i) to[i] = from[i];
+}
+
+TIGHTKV_INLINE void scale_vectors(Floats* x, Index count, Floats factor) {
+  for (Index i = 0; i < count; ++i) x[i] *= factor;
+}
+
 TIGHTKV_INLINE void scale_row(float* row, int width, float factor) {
   for (int i = 0; i < width; i += kLanes) store(row + i, load(row + i) * factor);
 }
@@ -217,3 +227,5 @@ template <class T>
 TIGHTKV_INLINE void pin_pointer(T*& pointer) {
   asm("" : "+r"(pointer));
 }
+
+#include "kernels/generic/panels/multiplier-inl.h"

@@ -44,14 +44,10 @@ void fold_weights(const Floats* logits, Index pages, int rows, const float* log_
 struct LogitKeeper {
   template <int kRows>
   [[gnu::noinline]] void strip(int first, const PageView& page, Floats* block) {
-    Floats* products = block + first * kPageVectors;
-    Floats logits[kRows * kPageVectors];
-    reader.finish<kRows>(page, first, products, logits);
-    copy_vectors<kRows * kPageVectors>(logits, products);
+    Floats page_tops[kRows];
+    reader.finish(page, first, block + first * kPageVectors, page_tops);
     TIGHTKV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      tops[first + r] = max(page_max(logits + r * kPageVectors), tops[first + r]);
-    }
+    for (int r = 0; r < kRows; ++r) tops[first + r] = max(page_tops[r], tops[first + r]);
   }
 
   LogitReader& reader;
@@ -77,13 +73,15 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
     std::fill_n(tops, kWeighRows, splat(-kInfinity));
     LogitKeeper keeper{reader, tops};
     Index seen = 0;
-    for (; seen < std::ssize(pages) && reader.any_sees(pages[seen], 0, rows); ++seen) {
-      if (seen + 1 < std::ssize(pages)) prefetcher.aim_at_keys(format, pages[seen + 1]);
+    for (; seen < std::ssize(pages) && any_sees(few, pages[seen], 0, rows); ++seen) {
+      if (seen + 1 < std::ssize(pages))
+        prefetcher.aim({pages[seen + 1].data, PageLayout(format, pages[seen + 1]).keys.end});
       const PageView page(format, pages[seen]);
       Floats* block = logits + seen * kWeighRows * kPageVectors;
       reader.open(page);
       reader.multiply(page, 0, rows, block);
-      for_each_strip(keeper, 0, rows, page, block);
+      for_each_strip(0, rows,
+                     [&]<int kRows>(int first) { keeper.strip<kRows>(first, page, block); });
     }
     float log_sums[kWeighRows]{};
     for (Index r = 0; r < rows; ++r) {

@@ -1,4 +1,5 @@
 constexpr Tile kCodeTile{4, 4};
+constexpr Tile kPanelTile{8, 2};
 
 template <int kBits, bool kSigned>
 struct Dot {
@@ -13,3 +14,17 @@ struct Dot {
                        vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
   }
 };
+
+template <Side kSide, bool kFewBits>
+struct PanelDot : PanelDefaults {
+  using Sum = Ints;
+  static constexpr bool kCentred = true;
+  static constexpr float kLargestWeight = 127;
+
+  TIGHTKV_INLINE static Ints add(Ints sum, const std::uint32_t* words, int column,
+                                 const Words* rows) {
+    return Dot<8, true>::add(sum, splat_word(words[column]), *rows);
+  }
+};
+
+#include "kernels/generic/panels/no_bfloat16-inl.h"

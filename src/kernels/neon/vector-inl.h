@@ -41,3 +41,5 @@ TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
       vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
   std::memcpy(to, &bytes, sizeof bytes);
 }
+
+#include "kernels/generic/vector-inl.h"

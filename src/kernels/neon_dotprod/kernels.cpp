@@ -24,6 +24,7 @@ namespace {
 #include "kernels/neon/vector-inl.h"
 
 #include "kernels/neon_dotprod/dot-inl.h"
+#include "kernels/neon_dotprod/panel_dot-inl.h"
 
 #include "kernels/generic/kernels-inl.h"
 

@@ -5,6 +5,8 @@ namespace {
 
 #include "kernels/scalar/vector-inl.h"
 
+#include "kernels/scalar/dot-inl.h"
+
 #include "kernels/generic/kernels-inl.h"
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 constexpr int kLanes = 1;
 constexpr Tile kFloatTile{2, 16};
-constexpr Tile kCodeTile{4, 2};
 
 using Floats = float;
 using Ints = std::int32_t;
@@ -33,17 +32,4 @@ TIGHTKV_INLINE void store_halves(void* to, Floats x) { store_shorts(to, to_float
 TIGHTKV_INLINE Ints load_bytes(const std::int8_t* from) { return *from; }
 TIGHTKV_INLINE void store_bytes(std::int8_t* to, Ints x) { *to = static_cast<std::int8_t>(x); }
 
-template <int kBits, bool kSigned>
-struct Dot {
-  static constexpr int kBias = 0;
-  static constexpr bool kNarrow = false;
-
-  TIGHTKV_INLINE static Ints add(Ints sum, Words codes, Words coefficients) {
-    TIGHTKV_UNROLL
-    for (int shift = 0; shift < 32; shift += 8) {
-      sum += static_cast<std::uint8_t>(codes >> shift) *
-             static_cast<std::int8_t>(coefficients >> shift);
-    }
-    return sum;
-  }
-};
+#include "kernels/generic/vector-inl.h"

@@ -1,0 +1,186 @@
+// Attention for few rows, as in decoding. A page's tokens lie along the lanes, and rows are taken a
+// strip at a time. Each page is read once for all the rows.
+
+class StripAttention {
+ public:
+  StripAttention(const LaneFormat& format, const QueryRows& queries, const SoftmaxState& state,
+                 Scratch& scratch)
+      : format_(format),
+        queries_(queries),
+        state_(state),
+        logits_(format, queries, prefetcher_, scratch),
+        values_(scratch),
+        weights_(scratch.take<Floats>(Index{state.rows} * kPageVectors)),
+        rounded_{scratch.take<std::int8_t>(Index{kWaitingSlots} * state.rows * kPageTokens),
+                 scratch.zeros<float>(kWaitingSlots * state.rows),
+                 scratch.take<float>(kWaitingSlots * state.rows)},
+        sums_(scratch.zeros<Floats>(state.rows)),
+        rotated_out_(format.values.bits == 0
+                         ? nullptr
+                         : scratch.zeros<float>(Index{state.rows} * state.width)) {}
+
+  void run(std::span<const Page> pages) {
+    walk_pages(format_, pages, prefetcher_, *this);
+    for (int row = 0; row < state_.rows; ++row) {
+      state_.sum[row] += reduce<Reduction::kSum>(sums_[row]);
+      if (!any_rotated_) continue;
+      unrotate<Shape::kRow>(as_vectors(rotated_row(row)), state_.width, 1 / kHeadroom);
+      add_scaled_row(state_.out_row(row), rotated_row(row), state_.width, 1);
+    }
+  }
+
+  /// See walk_pages.
+  TIGHTKV_INLINE bool weigh(const PageView& page, int slot) {
+    logits_.open(page);
+    const bool coded = page.values.bits != 0;
+    if (coded) values_.open(page, page.values);
+    any_rotated_ = any_rotated_ || coded;
+    needs_codes_ = coded && queries_.skip_share == 0;
+    for (int row = 0; row < state_.rows; row += kBlockRows) {
+      const int rows = std::min(kBlockRows, state_.rows - row);
+      Floats* block = weights_of(row);
+      if (!any_sees(queries_, page, row, rows)) {
+        std::fill_n(block, rows * kPageVectors, Floats{});
+        continue;
+      }
+      logits_.multiply(page, row, rows, block);
+      for_each_strip(0, rows, [&]<int kRows>(int first) TIGHTKV_INLINE_LAMBDA {
+        weigh_strip<kRows>(page, row + first);
+      });
+      if (coded) continue;
+      float_product(
+          {reinterpret_cast<float*>(block), kPageTokens, page.values.matrix, state_.width,
+           state_.out_row(row), state_.width, page.stop(), state_.width, true, &prefetcher_},
+          rows, page.dtype);
+    }
+    if (!needs_codes_) return false;
+    for_each_strip(0, state_.rows, [&]<int kRows>(int row) TIGHTKV_INLINE_LAMBDA {
+      round_strip<kRows>(slot, row);
+    });
+    return true;
+  }
+
+  TIGHTKV_INLINE void add_codes(const std::uint32_t* words, int slot) {
+    code_product<Side::kValues>(
+        {rounded(slot, 0), words, kPageTokens, state_.width, rotated_out_, &prefetcher_},
+        state_.rows, format_.values.bits);
+  }
+
+ private:
+  [[nodiscard]] float* rotated_row(Index row) const { return rotated_out_ + row * state_.width; }
+  [[nodiscard]] Floats* weights_of(Index row) const { return weights_ + row * kPageVectors; }
+
+  [[nodiscard]] ByteRows rounded(Index slot, Index row) const {
+    return rounded_.from(slot * state_.rows + row, kPageTokens);
+  }
+
+  /// Turns some rows' products into weights.
+  template <int kRows>
+  [[gnu::noinline]] void weigh_strip(const PageView& page, int row) {
+    Floats* weights = weights_of(row);
+    Floats tops[kRows];
+    logits_.finish(page, row, weights, tops);
+    Floats excess{};
+    TIGHTKV_UNROLL
+    for (int r = 0; r < kRows; ++r) excess = max(tops[r] - state_.reference[row + r], excess);
+    if (any_greater(excess, splat(kSlack))) [[unlikely]] {
+      TIGHTKV_UNROLL
+      for (int r = 0; r < kRows; ++r) raise_reference(row + r, reduce<Reduction::kMax>(tops[r]));
+    }
+    Floats page_sums[kRows]{};
+    if (page.values.bits == 0) return exponentiate<true>(row, weights, page_sums);
+    exponentiate<false>(row, weights, page_sums);
+    for (int id = 0; id < page.anchors; ++id) add_anchor<kRows>(id, row, weights);
+    if (!needs_codes_) needs_codes_ = any_matters(row, page_sums);
+  }
+
+  template <int kRows>
+  TIGHTKV_INLINE bool any_matters(int row, Floats (&page_sums)[kRows]) const {
+    const float share = queries_.skip_share;
+    TIGHTKV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      page_sums[r] -= (sums_[row + r] + state_.sum[row + r] * (1.0F / kLanes)) * share;
+    }
+    reduce_each<Reduction::kSum>(page_sums);
+    TIGHTKV_UNROLL
+    for (int r = 1; r < kRows; ++r) page_sums[0] = max(page_sums[r], page_sums[0]);
+    return first_lane(page_sums[0]) > 0;
+  }
+
+  /// The weights take over the tokens' scales, and are rounded to bytes.
+  template <int kRows>
+  [[gnu::noinline]] void round_strip(int slot, int row) {
+    prefetcher_.tick();
+    Floats* weights = weights_of(row);
+    const Floats* scales = values_.scales;
+    Floats peaks[kRows]{};
+    for_each_element<kRows>(weights, [&](Index r, Index v, Floats& x) TIGHTKV_INLINE_LAMBDA {
+      peaks[r] = max(x *= scales[v], peaks[r]);
+    });
+    round_to_bytes(weights, kPageVectors, peaks, rounded(slot, row));
+  }
+
+  [[gnu::noinline]] void raise_reference(int row, float top) {
+    if (top <= state_.reference[row]) return;
+    const Floats shrink = exp2<true>(splat(state_.reference[row] - top));
+    state_.reference[row] = top;
+    state_.sum[row] *= first_lane(shrink);
+    sums_[row] *= shrink;
+    scale_row(state_.out_row(row), state_.width, first_lane(shrink));
+    if (any_rotated_) scale_row(rotated_row(row), state_.width, first_lane(shrink));
+    for (int slot = 0; slot < kWaitingSlots; ++slot)
+      *rounded(slot, row).steps *= first_lane(shrink);
+  }
+
+  template <bool kPrecise, int kRows>
+  TIGHTKV_INLINE void exponentiate(int row, Floats* weights, Floats (&page_sums)[kRows]) {
+    prefetcher_.tick();
+    TIGHTKV_UNROLL
+    for (int r = 0; r < kRows; ++r, weights += kPageVectors) {
+      const Floats reference = splat(state_.reference[row + r]);
+      TIGHTKV_PRAGMA(GCC unroll 4)
+      for (int v = 0; v < kPageVectors; ++v) {
+        const Floats exponent = weights[v] - reference;
+        page_sums[r] += weights[v] = kPrecise ? exp2<true>(exponent) : rough_exp2(exponent);
+      }
+      sums_[row + r] += page_sums[r];
+    }
+  }
+
+  template <int kRows>
+  TIGHTKV_INLINE void add_anchor(int id, int row, Floats* weights) {
+    prefetcher_.tick();
+    const Floats* gains = values_.gains(id);
+    Floats shares[kRows]{};
+    for_each_element<kRows>(weights, [&](Index r, Index v, Floats x) TIGHTKV_INLINE_LAMBDA {
+      shares[r] = mul_add(x, gains[v], shares[r]);
+    });
+    reduce_each<Reduction::kSum>(shares);
+    const Index width = state_.width;
+    const std::uint16_t* anchor = values_.anchor(id);
+    float* out = rotated_row(row);
+    for (Index first = 0; first < width; first += kGroupCodes) {
+      TIGHTKV_UNROLL
+      for (Index i = first; i < first + kGroupCodes; i += kLanes) {
+        const Floats part = load_as<DType::kBFloat16>(anchor + i);
+        TIGHTKV_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          store(out + r * width + i, mul_add(part, shares[r], load(out + r * width + i)));
+        }
+      }
+    }
+  }
+
+  const LaneFormat& format_;
+  const QueryRows& queries_;
+  SoftmaxState state_;
+  Prefetcher prefetcher_;
+  LogitReader logits_;
+  SealedSide values_;
+  Floats* weights_;     // [rows][64]: products at first.
+  ByteRows rounded_;    // [kWaitingSlots][rows][64]: weights for codes.
+  Floats* sums_;        // [rows]: lanes that add up to this run's part of the state's `sum`.
+  float* rotated_out_;  // [rows][width]: the sealed pages' part of `out`, unrotated at the end.
+  bool any_rotated_ = false;
+  bool needs_codes_ = false;  // Of the page being weighed.
+};
