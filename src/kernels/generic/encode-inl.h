@@ -32,13 +32,13 @@ class AnchorRemover {
 
   /// Returns the gains.
   Ints remove_from(Floats* column, const EncodeOptions& options) const {
-    Floats dot{};
-    for (int i = 0; i < width_; i += 2) {
-      dot += mul_add(column[i], splat(dual_[i]), column[i + 1] * dual_[i + 1]);
-    }
+    const Floats dot = fold_column<Reduction::kSum>(width_, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
+      return mul_add(column[i], splat(dual_[i]), sum);
+    });
     Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
     if (options.gaussian_step == 0) gains = where_range_narrows(column, gains);
     const Floats factor = to_floats(gains) * -kGainUnit;
+    TIGHTKV_PRAGMA(GCC unroll 4)
     for (int i = 0; i < width_; ++i) column[i] = mul_add(factor, splat(anchor_[i]), column[i]);
     return gains;
   }

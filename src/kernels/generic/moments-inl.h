@@ -35,27 +35,44 @@ void update_moments(const std::uint16_t* from, float decay, float* queries, int 
   }
 }
 
+/// Gaussian elimination. Entries left of the diagonal are never used, so whole vectors are safe.
 void factor_moments(const std::uint16_t* moments, int width, float damping, float* feedback) {
-  for (int row = 0; row < width; ++row) {
-    const int first = moments_first_column(row);
-    float* target = feedback + Index{row} * width;
+  constexpr int kRows = 8;  // Of one band. They take all earlier pivots at once, in registers.
+  Scratch scratch;
+  auto* multiples = scratch.take<float>(Index{width} * kRows);  // [pivot][kRows]
+  for (int top = 0; top < width; top += kRows) {
+    float* rows = feedback + Index{top} * width;
+    for (Index pivot = 0; pivot < top; ++pivot) {
+      const float* pivot_row = feedback + pivot * width;
+      for (int i = 0; i < kRows; ++i) multiples[pivot * kRows + i] = -pivot_row[top + i] * pivot_row[pivot];
+    }
+    const int band = moments_first_column(top);
+    const int first = top / kLanes * kLanes;
     for (int column = first; column < width; column += kLanes) {
-      store(target + column, load_halves(moments + moments_offset(width, row) + column - first));
+      const std::uint16_t* stored = moments + moments_offset(width, top) + column - band;
+      Floats sums[kRows];
+      TIGHTKV_UNROLL
+      for (Index i = 0; i < kRows; ++i) sums[i] = load_halves(stored + i * (width - band));
+      for (Index pivot = 0; pivot < top; ++pivot) {
+        const Floats part = load(feedback + pivot * width + column);
+        TIGHTKV_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          sums[i] = mul_add(part, splat(multiples[pivot * kRows + i]), sums[i]);
+        }
+      }
+      TIGHTKV_UNROLL
+      for (Index i = 0; i < kRows; ++i) store(rows + i * width + column, sums[i]);
     }
-    target[row] += damping;
-  }
-  // Gaussian elimination. Entries left of the diagonal are never used, so whole vectors are safe.
-  for (int pivot = 0; pivot < width; ++pivot) {
-    float* pivot_row = feedback + Index{pivot} * width;
-    const float diagonal = std::max(pivot_row[pivot], damping / 2);
-    const float inverse = 1 / diagonal;
-    for (int row = pivot + 1; row < width; ++row) {
-      const int first = row / kLanes * kLanes;
-      add_scaled_row(feedback + Index{row} * width + first, pivot_row + first, width - first,
-                     -pivot_row[row] * inverse);
+    for (Index i = 0; i < kRows; ++i) {
+      float* pivot_row = rows + i * width;
+      const float diagonal = std::max(pivot_row[top + i] + damping, damping / 2);
+      const float inverse = 1 / diagonal;
+      for (Index later = i + 1; later < kRows; ++later) {
+        add_scaled_row(rows + later * width + first, pivot_row + first, width - first,
+                       -pivot_row[top + later] * inverse);
+      }
+      scale_row(pivot_row + first, width - first, inverse);
+      pivot_row[top + i] = diagonal;
     }
-    const int first = pivot / kLanes * kLanes;
-    scale_row(pivot_row + first, width - first, inverse);
-    pivot_row[pivot] = diagonal;
   }
 }

@@ -67,7 +67,7 @@ struct FirstStep {
   float factor;
 
   TIGHTKV_INLINE Floats operator()(Floats x, Index index) const {
-    x *= kInverse ? splat(factor) : rotation_signs<kShape>(stage, index) * factor;
+    x = (kInverse ? x : x * rotation_signs<kShape>(stage, index)) * factor;
     return kShape == Shape::kRow ? butterflies_in_vector(x) : x;
   }
 };

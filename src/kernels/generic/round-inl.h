@@ -1,37 +1,43 @@
 // Chooses codes and scales. Tokens lie along the lanes, so a token's sums are plain vector sums.
 
+/// Folds `step(channel, so far)` over a column, in several chains that do not wait for each other.
+template <Reduction kHow, class Step>
+TIGHTKV_INLINE Floats fold_column(int width, const Step& step) {
+  constexpr int kChains = 4;
+  Floats chains[kChains]{};
+  for (int first = 0; first < width; first += kChains) {
+    TIGHTKV_UNROLL
+    for (int i = 0; i < kChains; ++i) chains[i] = step(first + i, chains[i]);
+  }
+  return combine<kHow>(combine<kHow>(chains[0], chains[1]), combine<kHow>(chains[2], chains[3]));
+}
+
 /// Rounds kLanes tokens, a column of `width` channels, to codes.
 class ColumnRounder {
  public:
   /// Scales each token of `column` to a largest magnitude of 1, so that squares stay in range.
   ColumnRounder(Floats* column, int width, int bits)
       : column_(column), width_(width), middle_(middle_code(bits)) {
-    Floats peak{};
-    for (int i = 0; i < width; i += 2) peak = max(max(abs(column[i]), abs(column[i + 1])), peak);
-    const Floats inverse = 1.0F / max(peak, splat(kTiny));
-    Floats energy{};
-    for (int i = 0; i < width; i += 2) {
-      const Floats even = column[i] *= inverse;
-      const Floats odd = column[i + 1] *= inverse;
-      energy += mul_add(even, even, odd * odd);
-    }
-    peak_ = peak;
-    energy_ = energy;
+    peak_ = fold_column<Reduction::kMax>(
+        width, [&](int i, Floats peak) TIGHTKV_INLINE_LAMBDA { return max(abs(column[i]), peak); });
+    const Floats inverse = 1.0F / max(peak_, splat(kTiny));
+    energy_ = fold_column<Reduction::kSum>(width, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
+      const Floats x = column[i] *= inverse;
+      return mul_add(x, x, sum);
+    });
   }
 
   /// Writes the codes, and returns the tokens' scales.
   Floats round(const EncodeOptions& options, Words* codes) const {
     if (options.gaussian_step == 0) return round_plainly(splat(middle_), codes);
     const Floats rms = max(sqrt(energy_ / static_cast<float>(width_)), splat(0x1p-20F));
-    if (options.feedback == nullptr) {
-      return round_plainly(best_density(1.0F / (rms * options.gaussian_step)), codes);
-    }
-    // The step lies midway between what a token's mean square asks for and what its peak does. The
-    // errors carried along widen the range, and the more so the fewer the levels.
+    // The step lies midway between what a token's mean square asks for and what its peak does.
     const float gaussian_peak = std::sqrt(2 * std::log(static_cast<float>(width_))) - 0.29F;
+    const Floats step = sqrt(rms / gaussian_peak) * options.gaussian_step;
+    if (options.feedback == nullptr) return round_plainly(best_density(1.0F / step), codes);
+    // The errors carried along widen the range, and the more so the fewer the levels.
     const float widening = 0.9F + 0.12F * options.gaussian_step;
-    const Floats step = sqrt(rms / gaussian_peak) * (options.gaussian_step * widening);
-    return round_with_feedback(step, options.feedback, codes);
+    return round_with_feedback(step * widening, options.feedback, codes);
   }
 
  private:
@@ -45,14 +51,14 @@ class ColumnRounder {
     return to_floats(code) - middle_;
   }
 
-  /// Tries the spacing that clips nothing, and a few near the best for a Gaussian. The best is the
-  /// one whose levels leave the longest projection of the token.
-  [[nodiscard]] Floats best_density(Floats gaussian) const {
-    constexpr int kTries = 5;
-    const Floats densities[kTries]{splat(middle_), gaussian * 0.92F, gaussian, gaussian * 1.08F,
-                                   gaussian * 1.17F};
+  /// Tries the spacing that clips nothing, and two near the `likely` one. The best is the one whose
+  /// levels leave the longest projection of the token.
+  [[nodiscard]] Floats best_density(Floats likely) const {
+    constexpr int kTries = 3;
+    const Floats densities[kTries]{splat(middle_), likely * 0.98F, likely * 1.07F};
     Floats dots[kTries]{};
     Floats norms[kTries]{};
+    TIGHTKV_PRAGMA(GCC unroll 2)
     for (int i = 0; i < width_; ++i) {
       const Floats size = abs(column_[i]);  // Levels are symmetric: 1/2, 3/2, ... `middle_`.
       TIGHTKV_UNROLL
@@ -81,13 +87,13 @@ class ColumnRounder {
   }
 
   Floats round_plainly(Floats density, Words* codes) const {
-    Floats dot{};
-    for (int i = 0; i < width_; ++i) {
-      const Ints code = code_of(column_[i], density);
-      codes[i] = Words(code);
-      dot = mul_add(level_of(code), column_[i], dot);
-    }
-    return unbiased_scale(dot);
+    const ColumnRounder self = *this;  // Which storing a code cannot change.
+    return unbiased_scale(
+        fold_column<Reduction::kSum>(width_, [&](int i, Floats dot) TIGHTKV_INLINE_LAMBDA {
+          const Ints code = self.code_of(self.column_[i], density);
+          codes[i] = Words(code);
+          return mul_add(self.level_of(code), self.column_[i], dot);
+        }));
   }
 
   /// Adds one channel's `errors`, [kSteps], to the `targets` of so many others, [channels][kSteps].

@@ -101,6 +101,51 @@ TIGHTKV_INLINE void prefetch_row(const Tensor& tokens, Index token, int head) {
   __builtin_prefetch(row + bytes - 1);
 }
 
+constexpr int kRowsAhead = 12;
+
+/// Copies 16-bit tokens that already have the page's type and width, as many of them as make whole
+/// vectors. Returns how many that was, and sets `largest`.
+inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const PageView& page,
+                             int slot, Magnitude& largest) {
+  constexpr int kBatch = 2 * kLanes;  // Tokens or channels to a vector.
+  constexpr std::uint32_t kLow = 0xffff;
+  const Index width = side_of(page, side).width;
+  const int count = static_cast<int>(tokens.shape[0]) / kBatch * kBatch;
+  Words top{};  // The largest magnitude's bits, at the top of a word.
+  const auto read = [&](Index token, Index channel) TIGHTKV_INLINE_LAMBDA {
+    const auto pairs = load<Words>(row_of(tokens, token, head) + 2 * channel);
+    top = max(max(pairs << 1, pairs << 17), top);
+    return pairs;
+  };
+  for (int first = 0; first < count; first += kBatch) {
+    for (int i = 0; i < kBatch; ++i) prefetch_row(tokens, first + i + kRowsAhead, head);
+    std::byte* target = exact_token(page, side, slot + first);
+    for (Index channel = 0; channel < width; channel += kBatch) {
+      if (side == Side::kValues) {
+        for (Index i = 0; i < kBatch; ++i) store(target + 2 * (i * width + channel), read(first + i, channel));
+        continue;
+      }
+      Words squares[2][kLanes];  // Of the even channels and the odd, with two tokens to a word.
+      for (Index i = 0; i < kLanes; ++i) {
+        const Words earlier = read(first + 2 * i, channel);
+        const Words later = read(first + 2 * i + 1, channel);
+        squares[0][i] = (earlier & kLow) | later << 16;
+        squares[1][i] = earlier >> 16 | (later & ~kLow);
+      }
+      for (Index odd = 0; odd < 2; ++odd) {
+        transpose(squares[odd]);
+        TIGHTKV_UNROLL
+        for (Index i = 0; i < kLanes; ++i) {
+          store(target + 2 * (channel + 2 * i + odd) * page.capacity, squares[odd][i]);
+        }
+      }
+    }
+  }
+  const std::uint32_t bits = reduce<Reduction::kMax>(top) >> 17;
+  largest = page.dtype == DType::kBFloat16 ? bits << 16 : __builtin_bit_cast(Magnitude, from_float16(bits));
+  return count;
+}
+
 Magnitude store_tokens(const Tensor& tokens, int head, Side side, const PageView& page, int slot) {
   const int width = side_of(page, side).width;
   const auto count = static_cast<int>(tokens.shape[0]);
@@ -108,14 +153,16 @@ Magnitude store_tokens(const Tensor& tokens, int head, Side side, const PageView
   Scratch scratch;
   auto* rows = scratch.take<float>(Index{kLanes} * width);
   auto* column = scratch.take<Floats>(width);
-  constexpr int kAhead = 12;  // Rows.
-  for (int token = 1; token < std::min(count, kAhead); ++token) prefetch_row(tokens, token, head);
+  for (int token = 1; token < std::min(count, kRowsAhead); ++token) prefetch_row(tokens, token, head);
   Magnitude largest = 0;
-  for (int token = 0; token < count;) {
+  const bool as_stored = tokens.dtype == page.dtype && size_of(page.dtype) == 2 &&
+                         tokens.shape[2] == width && tokens.strides[2] == 1;
+  int token = as_stored ? copy_short_tokens(tokens, head, side, page, slot, largest) : 0;
+  while (token < count) {
     // Keys are stored transposed, which is cheaper for a whole vector of them.
     const int batch = side == Side::kKeys && count - token >= kLanes ? kLanes : 1;
     for (Index i = 0; i < batch; ++i) {
-      prefetch_row(tokens, token + i + kAhead, head);
+      prefetch_row(tokens, token + i + kRowsAhead, head);
       largest = std::max(largest,
                          load_row(row_of(tokens, token + i, head), tokens.dtype, tokens.strides[2],
                                   static_cast<int>(tokens.shape[2]), rows + i * width));
