@@ -33,9 +33,11 @@ test: build-tests $(LLAMA)
 	$(BIN)/python -m pytest -q
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest. Emulation is slow, so the stress
-# tests are short.
+# tests are short, and the newest instruction set runs only those of the kernels.
 test-arm: preset-arm
 	TIGHTKV_STRESS_STEPS=750 GTEST_FILTER='-*OutOfMemory*' ctest --test-dir build/arm --verbose
+	TIGHTKV_ISA=neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off -L /usr/aarch64-linux-gnu \
+		build/arm/tests/cpp/tightkv_tests --gtest_brief=1 --gtest_filter='Kernels.*:ManyRows.*:Skipping.*'
 
 # Needs Debian's clang, libc++-dev, libc++abi-dev, libclang-rt-dev, libomp-dev and googletest.
 # Races do not depend on the instruction set, so the thread sanitizer runs on the fastest alone.

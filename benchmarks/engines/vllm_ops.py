@@ -5,7 +5,7 @@ import torch
 from tightkv import ops
 from tightkv._measure.output import plain_console, times_table
 from tightkv._measure.speed.contestants import baselines
-from tightkv._measure.speed.workload import SHAPES, Workload
+from tightkv._measure.speed.workload import LARGE_STEP, Workload
 from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache, race
 
 PAGE = 16
@@ -72,9 +72,9 @@ def paged(work: Workload, kv_cache_dtype: str, head_major: bool) -> Contestant:
 
 
 def time_attention() -> None:
-    work = Workload(SHAPES["A"])
+    work = Workload(LARGE_STEP)
     ours = [paged(work, dtype, major) for dtype in ("auto", "fp8") for major in (False, True)]
-    results = race("paged_attention", "shape A", baselines(work) + ours, ROUNDS)
+    results = race("paged_attention", "large step", baselines(work) + ours, ROUNDS)
     plain_console().print(times_table(results))
 
 

@@ -2,15 +2,20 @@
 // then baseline code, whichever copy the linker keeps. The *-inl.h files include none of them.
 //
 // An instruction set defines `supported()` before its region. Inside it, it defines this vector
-// layer, and then includes generic/kernels-inl.h:
+// layer, and then includes generic/kernels-inl.h. Its vector-inl.h has the following, and ends by
+// including generic/vector-inl.h:
 //
 // - Floats, Ints, Words: vectors of kLanes float, int32 and uint32, with C's operators.
-// - kFloatTile, kCodeTile: the rows and vectors of a product that fit the registers.
+// - kFloatTile: the rows and vectors of a product that fit the registers.
 // - mul_add, to_floats, round_to_ints, any_greater.
 // - load_halves, store_halves: float16 <-> Floats.
 // - load_shorts, store_shorts: uint16 <-> Words.
 // - load_bytes, store_bytes: int8 <-> Ints.
-// - Dot<bits, signed coefficients>: the 4-way byte product of generic/code_product-inl.h.
+//
+// Its products come next:
+//
+// - Dot<bits, signed coefficients> and kCodeTile, for generic/code_product-inl.h.
+// - PanelDot<side, few bits>, BFloat16Dot and kPanelTile; see generic/panels/multiplier-inl.h.
 #pragma once
 
 #include <algorithm>

@@ -9,7 +9,6 @@ namespace {
 constexpr int kTokensRemembered = 128;  // Of those whose queries are sampled.
 constexpr int kFewestTokens = 8;        // Fewer say nothing about a channel.
 constexpr int kPagesRemembered = 8;
-constexpr int kMeasureEvery = 4;  // Pages, once that many are remembered.
 constexpr float kLargestQuery = 1e18F;  // Its square is finite.
 
 // By how much a new balance must divide the logits' squared error. A guess without queries does not
@@ -170,9 +169,6 @@ void Balancer::measure(const Page& open, float* spreads) const {
 bool Balancer::add_keys(const Page& open) {
   const int width = ref_.config.format.keys.width;
   const BalanceState state(state_, width);
-  if (state.header.pages == kPagesRemembered && open.first / kPageTokens % kMeasureEvery != 0) {
-    return false;
-  }
   Scratch scratch;
   auto* spreads = scratch.take<float>(width);
   measure(open, spreads);

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <numeric>
 #include <thread>
 
 #include "attention/schedule.h"
@@ -10,29 +11,79 @@
 namespace tightkv::test {
 namespace {
 
-TEST(Schedule, SharesAreEqualHoweverLanesDiffer) {
-  for (const std::vector<std::size_t>& lanes :
-       {std::vector<std::size_t>{1000}, {100, 1000, 100}, {0, 30, 300, 0}}) {
-    std::vector<detail::Workload> blocks;
-    std::size_t total = 0;
-    for (const std::size_t pages : lanes) {
-      blocks.push_back({pages, 2048});
-      total += pages;
+constexpr std::int64_t kPageCost = 2048;  // For 4 rows of 128 channels.
+
+/// The pages in each share. Fails unless they cover each lane once, in order.
+std::vector<double> shares_for(const std::vector<std::size_t>& lanes, int threads) {
+  std::vector<detail::Workload> blocks(lanes.size());
+  for (std::size_t i = 0; i < lanes.size(); ++i) blocks[i] = {lanes[i], kPageCost};
+  detail::Scratch scratch;
+  const detail::Schedule schedule = make_schedule(blocks, threads, scratch);
+  std::vector<double> shares(schedule.shares());
+  std::vector<std::size_t> covered(lanes.size());
+  std::vector<std::size_t> parts(lanes.size());
+  for (std::size_t share = 0; share < shares.size(); ++share) {
+    for (auto i = schedule.share_starts[share]; i < schedule.share_starts[share + 1]; ++i) {
+      const detail::Segment& segment = schedule.segments[i];
+      EXPECT_EQ(std::exchange(covered[segment.block], segment.end), segment.begin);
+      EXPECT_EQ(segment.part, parts[segment.block]++);
+      shares[share] += static_cast<double>(segment.end - segment.begin);
     }
-    detail::Scratch scratch;
-    const detail::Schedule schedule = make_schedule(blocks, 4, scratch);
-    ASSERT_EQ(schedule.shares() % 4, 0U);
-    std::vector<std::size_t> covered(lanes.size());
-    for (std::size_t share = 0; share < schedule.shares(); ++share) {
-      double pages = 0;
-      for (auto i = schedule.share_starts[share]; i < schedule.share_starts[share + 1]; ++i) {
-        const detail::Segment& segment = schedule.segments[i];
-        EXPECT_EQ(std::exchange(covered[segment.block], segment.end), segment.begin);
-        pages += static_cast<double>(segment.end - segment.begin);
-      }
-      EXPECT_NEAR(pages, static_cast<double>(total) / static_cast<double>(schedule.shares()), 1.5);
+  }
+  for (const detail::Segment& segment : schedule.segments)
+    EXPECT_EQ(segment.parts, parts[segment.block]);
+  EXPECT_EQ(covered, lanes);
+  EXPECT_EQ(std::count(parts.begin(), parts.end(), 0), 0);
+  return shares;
+}
+
+/// When the last share ends, against a perfect division, if each goes to the first free thread.
+double lateness(const std::vector<double>& shares, const std::vector<double>& speeds) {
+  std::vector<double> free_at(speeds.size());
+  for (const double pages : shares) {
+    const auto thread = std::min_element(free_at.begin(), free_at.end()) - free_at.begin();
+    free_at[thread] += pages / speeds[thread];
+  }
+  return *std::max_element(free_at.begin(), free_at.end()) *
+         std::accumulate(speeds.begin(), speeds.end(), 0.0) /
+         std::accumulate(shares.begin(), shares.end(), 0.0);
+}
+
+std::vector<std::vector<std::size_t>> long_lanes() {
+  return {{2048},
+          std::vector<std::size_t>(8, 256),
+          {100, 3000, 100},
+          {0, 30, 20'000, 0},
+          std::vector<std::size_t>(300, 256)};
+}
+
+TEST(Schedule, ThreadsGetEqualWorkHoweverLanesDiffer) {
+  for (const int threads : {2, 3, 8, 16, 64}) {
+    for (const auto& lanes : long_lanes()) {
+      EXPECT_LT(lateness(shares_for(lanes, threads), std::vector<double>(threads, 1)), 1.1)
+          << threads << " threads, " << lanes.size() << " lanes";
     }
-    EXPECT_EQ(covered, lanes);
+  }
+}
+
+/// One equal share for each thread would be 1.5 times as late.
+TEST(Schedule, SlowCoresDoNotHoldUpFastOnes) {
+  for (const int threads : {2, 8, 16, 64}) {
+    std::vector<double> speeds(threads, 1);
+    std::fill_n(speeds.begin(), threads / 2, 0.5);
+    for (const auto& lanes : long_lanes()) {
+      EXPECT_LT(lateness(shares_for(lanes, threads), speeds), 1.25)
+          << threads << " threads, " << lanes.size() << " lanes";
+    }
+  }
+}
+
+TEST(Schedule, CoversLanesOfAnyLength) {
+  std::mt19937 generator(0);
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<std::size_t> lanes(1 + generator() % 9);
+    for (std::size_t& pages : lanes) pages = generator() % (1U << trial % 11);
+    EXPECT_FALSE(shares_for(lanes, static_cast<int>(1 + generator() % 70)).empty());
   }
 }
 
@@ -61,6 +112,24 @@ TEST(Threads, TheEmbeddersAreUsedForLongContextsOnly) {
   const std::vector<double> expected = expected_output(sequence, layer, step);
   EXPECT_LT(relative_error(step.attend(sequence), expected), 0.02);
   EXPECT_EQ(uses, 1);
+}
+
+TEST(Threads, ManyPartsOfOneLaneMergeToTheSameBitsEachTime) {
+  const LayerOptions layer{.kv_heads = 1, .head_dim = 64};
+  const Step history(1, 3000, layer);
+  for (const int threads : {3, 7, 13}) {
+    int uses = 0;
+    const Cache cache(
+        {.layers = {layer}, .threads = threads, .parallel_for = counted_threads(uses)});
+    Sequence sequence = cache.sequence();
+    sequence.append(0, history.k.in(), history.v.in());
+    Step step(2, 4, layer, 8);
+    Sequence twin = sequence.fork();
+    const std::vector<double> expected = expected_output(sequence, layer, step);
+    const std::vector<float> first = step.attend(sequence);
+    EXPECT_LT(relative_error(first, expected), 0.02);
+    EXPECT_EQ(step.attend(twin), first);
+  }
 }
 
 template <class Work>

@@ -22,7 +22,14 @@ def memory(pid, field):
 
 def clean_environment():
     """Ours, without anything that configures llama.cpp or the plugin."""
-    settings = "TIGHTKV_FORMAT", "TIGHTKV_VALUE_FORMAT", "TIGHTKV_RECENT", "GGML_", "LLAMA_ARG_"
+    settings = (
+        "TIGHTKV_FORMAT",
+        "TIGHTKV_VALUE_FORMAT",
+        "TIGHTKV_RECENT",
+        "TIGHTKV_SKIP_VALUES",
+        "GGML_",
+        "LLAMA_ARG_",
+    )
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     # Idle threads that spin would starve the other process on a small machine.
     quiet = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

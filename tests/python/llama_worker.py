@@ -157,7 +157,12 @@ class Worker:
 
     def open(self, path, settings, options):
         """The plugin reads `settings` from the environment whenever llama.cpp makes a cache."""
-        for name in "TIGHTKV_FORMAT", "TIGHTKV_VALUE_FORMAT", "TIGHTKV_RECENT":
+        for name in (
+            "TIGHTKV_FORMAT",
+            "TIGHTKV_VALUE_FORMAT",
+            "TIGHTKV_RECENT",
+            "TIGHTKV_SKIP_VALUES",
+        ):
             os.environ.pop(name, None)
         os.environ.update(settings)
         self.contexts.append(Context(path, **options))

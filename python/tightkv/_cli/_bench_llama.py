@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"tokens of context (default: {depths})",
     )
-    add("--text", type=Path, metavar="FILE", help="what llama-cpp-kl reads")
+    add("--text", type=Path, metavar="FILE", help="what to read; llama-cpp can do without")
     add(
         "--tokens",
         type=count,
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(arguments: argparse.Namespace) -> None:
     """Refuses options that would have no effect, and suites that cannot share a model."""
     asked = set(arguments.suite)
-    for option, suites in {"depths": SUITES[:1], "text": SUITES[1:], "tokens": SUITES}.items():
+    for option, suites in {"depths": SUITES[:1], "text": SUITES, "tokens": SUITES}.items():
         if getattr(arguments, option) is not None and asked.isdisjoint(suites):
             raise ValueError(f"--{option} has no effect without --suite {' or '.join(suites)}")
     if asked & set(SUITES) and (others := sorted(asked - set(SUITES))):
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         cases: Iterable[list[Row]]
         if suite == "llama-cpp":
             prompt = _PROMPT_TOKENS if arguments.tokens is None else arguments.tokens
-            measurer = speed.Speed(model, threads, arguments.rounds, note)
+            measurer = speed.Speed(model, threads, arguments.rounds, note, text)
             cases = measurer.run(arguments.depths or _DEPTHS, prompt)
         else:
             length = _TEXT_TOKENS if arguments.tokens is None else arguments.tokens

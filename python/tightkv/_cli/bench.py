@@ -11,6 +11,8 @@ _LAYER_SUITES = (
     "context",
     "batch",
     "heads",
+    "drafts",
+    "steps",
     "prompt",
     "append",
     "eviction",

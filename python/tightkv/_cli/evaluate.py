@@ -43,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
     add("--recent", type=count, metavar="N", help=RECENT_HELP)
     add("--sinks", type=count, metavar="N", help="first tokens kept exact (default: 4)")
+    add(
+        "--skip-values",
+        nargs="+",
+        choices=("no", "yes"),
+        help="leave unread the values that get next to no weight (default: at 4 bits and below)",
+    )
 
     add = parser.add_argument_group("KL").add_argument
     add("--kl-windows", type=positive, default=4, metavar="N", help=_DEFAULT)
@@ -142,8 +148,11 @@ def _settings(arguments: argparse.Namespace) -> list[Setting]:
             "--policy has no effect when all tokens are kept; add --keep, as in 0.25, or --budget"
         )
     policies = arguments.policy or [DEFAULT_POLICY]
+    skips = [{"skip_values": answer == "yes"} for answer in arguments.skip_values or ()] or [{}]
     settings = (
-        Setting(format, policy if keep < 1 or arguments.budget else None, keep, options)
-        for format, policy, keep in itertools.product(arguments.format, policies, arguments.keep)
+        Setting(format, policy if keep < 1 or arguments.budget else None, keep, options | skip)
+        for format, skip, policy, keep in itertools.product(
+            arguments.format, skips, policies, arguments.keep
+        )
     )
     return list({setting.label: setting for setting in settings}.values())

@@ -2,9 +2,9 @@
 
 /// Panels pay for their lanes, used or not, and for turning the rows and the result on their side.
 inline bool suits_panels(int rows, std::size_t pages) {
-  constexpr int kFewestRows = std::max(12, 2 * kLanes - 4);
+  constexpr int kFewestRows = std::max(16, 2 * kLanes);
   constexpr std::size_t kFewestPages = 3;
-  return rows >= kFewestRows && 4 * rows >= 3 * round_up(rows, kLanes) && pages >= kFewestPages;
+  return rows >= kFewestRows && 8 * rows >= 7 * round_up(rows, kLanes) && pages >= kFewestPages;
 }
 
 void attend(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,

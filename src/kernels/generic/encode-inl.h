@@ -32,9 +32,10 @@ class AnchorRemover {
 
   /// Returns the gains.
   Ints remove_from(Floats* column, const EncodeOptions& options) const {
-    const Floats dot = fold_column<Reduction::kSum>(width_, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
-      return mul_add(column[i], splat(dual_[i]), sum);
-    });
+    const Floats dot =
+        fold_column<Reduction::kSum>(width_, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
+          return mul_add(column[i], splat(dual_[i]), sum);
+        });
     Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
     if (options.gaussian_step == 0) gains = where_range_narrows(column, gains);
     const Floats factor = to_floats(gains) * -kGainUnit;

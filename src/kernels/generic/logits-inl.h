@@ -100,6 +100,7 @@ class LogitReader {
     if (page.keys.bits != 0) {
       Floats dots[kRows];
       anchor_dots(0, row, dots);
+      prefetcher_.tick();
       const Floats* scales = keys_.scales;
       const Floats* gains = keys_.gains(0);
       for_each_element<kRows>(logits, [&](Index r, Index v, Floats& x) TIGHTKV_INLINE_LAMBDA {

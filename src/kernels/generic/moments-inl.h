@@ -44,7 +44,8 @@ void factor_moments(const std::uint16_t* moments, int width, float damping, floa
     float* rows = feedback + Index{top} * width;
     for (Index pivot = 0; pivot < top; ++pivot) {
       const float* pivot_row = feedback + pivot * width;
-      for (int i = 0; i < kRows; ++i) multiples[pivot * kRows + i] = -pivot_row[top + i] * pivot_row[pivot];
+      for (int i = 0; i < kRows; ++i)
+        multiples[pivot * kRows + i] = -pivot_row[top + i] * pivot_row[pivot];
     }
     const int band = moments_first_column(top);
     const int first = top / kLanes * kLanes;

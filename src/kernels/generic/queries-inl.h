@@ -20,7 +20,8 @@ class PreparedQueries {
         bounds_pairs_(bounds_pairs),
         turned_(scratch.take<float>(Index{queries.count} * width_)),
         rotated_(scratch.take<float>(Index{queries.count} * width_)),
-        rounded_{scratch.take<std::int8_t>(Index{queries.count} * width_),
+        // With room to read a whole vector at the end of the last row.
+        rounded_{scratch.take<std::int8_t>(Index{queries.count} * width_ + sizeof(Words)),
                  scratch.take<float>(queries.count), scratch.take<float>(queries.count)} {}
 
   /// Makes the form that this page needs. Returns whether that had to be made anew.

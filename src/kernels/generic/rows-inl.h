@@ -122,7 +122,8 @@ inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const Pa
     std::byte* target = exact_token(page, side, slot + first);
     for (Index channel = 0; channel < width; channel += kBatch) {
       if (side == Side::kValues) {
-        for (Index i = 0; i < kBatch; ++i) store(target + 2 * (i * width + channel), read(first + i, channel));
+        for (Index i = 0; i < kBatch; ++i)
+          store(target + 2 * (i * width + channel), read(first + i, channel));
         continue;
       }
       Words squares[2][kLanes];  // Of the even channels and the odd, with two tokens to a word.
@@ -142,7 +143,8 @@ inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const Pa
     }
   }
   const std::uint32_t bits = reduce<Reduction::kMax>(top) >> 17;
-  largest = page.dtype == DType::kBFloat16 ? bits << 16 : __builtin_bit_cast(Magnitude, from_float16(bits));
+  largest = page.dtype == DType::kBFloat16 ? bits << 16
+                                           : __builtin_bit_cast(Magnitude, from_float16(bits));
   return count;
 }
 
@@ -153,7 +155,8 @@ Magnitude store_tokens(const Tensor& tokens, int head, Side side, const PageView
   Scratch scratch;
   auto* rows = scratch.take<float>(Index{kLanes} * width);
   auto* column = scratch.take<Floats>(width);
-  for (int token = 1; token < std::min(count, kRowsAhead); ++token) prefetch_row(tokens, token, head);
+  for (int token = 1; token < std::min(count, kRowsAhead); ++token)
+    prefetch_row(tokens, token, head);
   Magnitude largest = 0;
   const bool as_stored = tokens.dtype == page.dtype && size_of(page.dtype) == 2 &&
                          tokens.shape[2] == width && tokens.strides[2] == 1;

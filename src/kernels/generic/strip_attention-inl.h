@@ -31,6 +31,7 @@ class StripAttention {
 
   /// See walk_pages.
   TIGHTKV_INLINE bool weigh(const PageView& page, int slot) {
+    prefetcher_.tick();
     logits_.open(page);
     const bool coded = page.values.bits != 0;
     if (coded) values_.open(page, page.values);
@@ -137,6 +138,7 @@ class StripAttention {
     prefetcher_.tick();
     TIGHTKV_UNROLL
     for (int r = 0; r < kRows; ++r, weights += kPageVectors) {
+      if (r == 2) prefetcher_.tick();
       const Floats reference = splat(state_.reference[row + r]);
       TIGHTKV_PRAGMA(GCC unroll 4)
       for (int v = 0; v < kPageVectors; ++v) {

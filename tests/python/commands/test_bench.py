@@ -35,3 +35,9 @@ def test_bench_writes_a_table_json_and_plots(tmp_path, capsys, monkeypatch):
     results = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert {row["case"] for row in results} == {"1", "2", "4", "8", "16", "32"}
     assert (tmp_path / "batch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_slowest_step_is_set_beside_the_median_one():
+    for median, slowest in suites.steps(rounds=1):
+        assert (median.contestant, slowest.contestant) == ("median step", "slowest step")
+        assert median.case == slowest.case

@@ -48,6 +48,17 @@ def test_speed_and_memory_of_every_cache(bench, tmp_path):
     assert (tmp_path / "llama-cpp.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_speed_on_a_text_which_must_be_long_enough(bench, tmp_path):
+    (tmp_path / "text").write_text(prose(40))
+    options = "--text", tmp_path / "text", "--tokens", 0, "--depths"
+    status, _, errors = bench("llama-cpp", *options, 4000)
+    assert status != 0
+    assert "4,000 are to be read" in errors
+    status, rows, _ = bench("llama-cpp", *options, 600)
+    assert status == 0
+    assert {row["tokens"] for row in rows} == {600}
+
+
 def test_kl_ranks_the_caches(bench, tmp_path):
     (tmp_path / "text").write_text(prose(80))
     status, rows, _ = bench("llama-cpp-kl", "--text", tmp_path / "text", "--tokens", 1664)

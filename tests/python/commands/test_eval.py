@@ -149,3 +149,11 @@ def test_a_function_in_a_file_is_measured_under_a_budget(tightkv_command, docume
     mine, built_in = json.loads((tmp_path / "quality.json").read_text())["kl"]
     assert mine["mean"] == pytest.approx(built_in["mean"])
     assert mine["mean"] > 0.01
+
+
+def test_skipping_can_be_compared_with_not_skipping(tightkv_command, document, tmp_path):
+    options = "--measure", "kl", "--format", "int4", "--skip-values", "no", "yes"
+    status, output, _ = tightkv_command("eval", document, *SMALL, *options, "--output", tmp_path)
+    assert status == 0
+    assert "skip_values=False" in output
+    assert "skip_values=True" in output

@@ -125,3 +125,17 @@ def test_stock_reads_a_state_saved_from_int4(context):
     found = divergence(stock.logits(batch(1, 20)), ours.logits(batch(1, 20)))
     assert found.mean() < BOUNDS["int8"]
     assert_only_serves(ours.lines)
+
+
+@pytest.mark.parametrize(
+    ("format", "value_format", "skips"),
+    [("int4", "", 1), ("int3", "int2", 1), ("int8", "", 0), ("int8", "int4", 0)],
+)
+def test_values_are_skipped_at_four_bits_and_below(context, format, value_format, skips):
+    def logits(switch):
+        options = {"FORMAT": format, "VALUE_FORMAT": value_format, "SKIP_VALUES": switch}
+        return answers(context(plugin=True, RECENT=0, **options))
+
+    default = logits("")
+    assert np.array_equal(default, logits(skips))
+    assert not np.array_equal(default, logits(1 - skips))

@@ -9,6 +9,7 @@ class CacheKind:
     type: str = "f16"  # As for llama.cpp's -ctk and -ctv.
     flash_attention: bool = True
     format: str | None = None  # tightkv's, or None for llama.cpp's own cache.
+    may_skip: bool = True  # Values, if the format does by default.
 
 
 F16 = CacheKind("stock f16, -fa on")

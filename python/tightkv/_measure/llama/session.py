@@ -31,6 +31,8 @@ class Session:
     def __init__(self, model: Path, kind: CacheKind, threads: int) -> None:
         if kind.format:
             tightkv.llama_cpp.enable(kind.format)
+        if not kind.may_skip:
+            os.environ["TIGHTKV_SKIP_VALUES"] = "0"
         llama_cpp.llama_backend_init()
         options = llama_cpp.llama_model_default_params()
         options.n_gpu_layers = 0
@@ -45,6 +47,7 @@ class Session:
         self._length = 0
         self._next_token = 0
         self._state = bytearray()
+        self._text: Sequence[int] = ()
 
     def trained_length(self) -> int:
         return int(llama_cpp.llama_model_n_ctx_train(self._model))
@@ -83,10 +86,21 @@ class Session:
         """At most `BATCH` tokens."""
         self._next_token = int(self._decode(tokens, outputs=1).argmax())
 
-    def read_noise(self, count: int, *, afresh: bool = False) -> None:
+    def read_noise(self, count: int) -> None:
+        self.read(np.random.default_rng(self._length).choice(self._vocabulary.size, count).tolist())
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Sets the text for `read_on`."""
+        self._text = tokens
+
+    def read_on(self, count: int, *, afresh: bool = False) -> None:
+        """The text's tokens for the next positions, or noise if there is no text."""
         if afresh:
             self.clear()
-        self.read(np.random.default_rng(self._length).choice(self._vocabulary.size, count).tolist())
+        if not self._text:
+            return self.read_noise(count)
+        positions = range(self._length, self._length + count)
+        return self.read([self._text[position % len(self._text)] for position in positions])
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Reads the tokens, and returns [tokens][vocabulary]."""
@@ -129,7 +143,7 @@ class Session:
         return bool(llama_cpp.llama_memory_can_shift(self._memory))
 
     def write_tiled_state(self, depth: int, path: Path) -> None:
-        """Copies of one short, real state at new positions: as slow to attend as a real prompt."""
+        """Copies of one short state at new positions. Only skipping can tell them from a text."""
         self.open(depth + _TILE, sequences=2)
         if not self.can_shift():
             raise ValueError("this model's cache cannot be moved to a depth; use another model")
@@ -144,6 +158,15 @@ class Session:
             llama_cpp.llama_memory_seq_add(self._memory, 1, -1, -1, start)
             llama_cpp.llama_memory_seq_cp(self._memory, 1, 0, -1, -1)
             llama_cpp.llama_memory_seq_rm(self._memory, 1, -1, -1)
+        self._write_state(path)
+
+    def write_text_state(self, depth: int, path: Path) -> None:
+        """Reads the text on to that depth."""
+        while self._length < depth:
+            self.read_on(min(BATCH, depth - self._length))
+        self._write_state(path)
+
+    def _write_state(self, path: Path) -> None:
         self.reserve_state()
         self.save_state()
         try:

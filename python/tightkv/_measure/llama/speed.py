@@ -3,11 +3,11 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
 from pathlib import Path
 
-from tightkv._measure.llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, tight
+from tightkv._measure.llama.caches import F16, F16_UNFUSED, Q4_0, Q8_0, CacheKind, tight
 from tightkv._measure.llama.process import Process, started
 from tightkv._measure.llama.rows import Measure, Row, rate
 from tightkv._measure.llama.session import BATCH, Session
@@ -29,31 +29,58 @@ class Speed:
     threads: int
     rounds: int
     note: Callable[[str], None]
+    text: str = ""  # Without one, the tokens are random, and no values are skipped.
 
     def run(self, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
-        with started(self.model, [F16], self.threads) as (process,):
-            longest = process.call(Session.trained_length)
+        # tightkv reads a long text much sooner than llama.cpp does, and saves the same kind of state.
+        with started(self.model, [tight("int8")], self.threads) as (reader,):
+            yield from self._run(reader, depths, prompt)
+
+    def _run(self, reader: Process, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
+        longest = reader.call(Session.trained_length)
         fitting = sorted({depth for depth in depths if depth < longest})
         if not fitting:
             raise ValueError(f"the model reads {longest:,} tokens; give --depths below that")
         if max(depths) >= longest:
             self.note(f"The model reads {longest:,} tokens, so deeper contexts are left out.")
         saved = min(fitting, key=lambda depth: abs(depth - _SAVED_DEPTH))
+        tokens = self._tokens(reader, max(*fitting, min(prompt, longest)))
+        if tokens:
+            reader.call(Session.open, fitting[-1] + 1)
+            reader.call(Session.follow, tokens)
         for depth in fitting:
-            yield from self._at_depth(depth, save=depth == saved and depth > 0)
+            yield from self._at_depth(reader, tokens, depth, save=depth == saved and depth > 0)
         if prompt:
-            yield self._whole_prompt(min(prompt, longest))
+            yield self._whole_prompt(tokens, min(prompt, longest))
+
+    def _tokens(self, reader: Process, needed: int) -> list[int]:
+        if not self.text:
+            self.note("Without --text the context is made up, so int4 is timed skipping no values.")
+            return []
+        tokens: list[int] = reader.call(Session.encode, self.text)
+        if len(tokens) < needed:
+            raise ValueError(
+                f"the text has {len(tokens):,} tokens, but {needed:,} are to be read; "
+                "give a longer one, or lower --depths and --tokens"
+            )
+        return tokens
+
+    @property
+    def _kinds(self) -> list[CacheKind]:
+        return [replace(k, may_skip=bool(self.text)) if k.format else k for k in _KINDS]
 
     @property
     def _slow_rounds(self) -> int:
         return max(1, self.rounds // 5)
 
-    def _at_depth(self, depth: int, save: bool) -> Iterator[list[Row]]:
+    def _at_depth(
+        self, reader: Process, text: list[int], depth: int, save: bool
+    ) -> Iterator[list[Row]]:
         growth = (self.rounds + 1) * _MOST_TOKENS_PER_TURN + self._slow_rounds * _READ_BATCH
-        with started(self.model, _KINDS, self.threads) as processes:
-            self._warm_up(processes)
+        with started(self.model, self._kinds, self.threads) as processes:
+            self._warm_up(processes, text)
             if depth:
-                yield self._fill(processes, depth, growth)
+                yield self._fill(reader, processes, depth, growth)
             if save:
                 yield self._saving(processes, depth)
             yield self._decoding(processes, depth)
@@ -63,10 +90,11 @@ class Speed:
                 yield self._reading(processes, depth)
             self._check(processes)
 
-    def _warm_up(self, processes: Sequence[Process]) -> None:
+    def _warm_up(self, processes: Sequence[Process], text: list[int]) -> None:
         """Brings the weights into memory."""
         for process in processes:
             process.call(Session.open, _READ_BATCH)
+            process.call(Session.follow, text)
             process.call(Session.generate, _WARM_UP)
         self._check(processes)
 
@@ -75,14 +103,19 @@ class Speed:
             for line in process.check_cache():
                 self.note(line)
 
-    def _fill(self, processes: Sequence[Process], depth: int, growth: int) -> list[Row]:
+    def _fill(
+        self, reader: Process, processes: Sequence[Process], depth: int, growth: int
+    ) -> list[Row]:
         """Takes the caches to this depth, and returns the memory that each needs there."""
         sizes = {}
         for stock in (kind for kind in _KINDS if not kind.format):
             with tempfile.TemporaryDirectory(prefix="tightkv-") as folder:
                 state = Path(folder, "state")
-                with started(self.model, [stock], self.threads) as (writer,):
-                    writer.call(Session.write_tiled_state, depth, state)
+                if self.text and stock == F16:
+                    reader.call(Session.write_text_state, depth, state)
+                else:
+                    with started(self.model, [stock], self.threads) as (writer,):
+                        writer.call(Session.write_tiled_state, depth, state)
                 for process in processes:
                     if process.kind == stock or (process.kind.format and stock == F16):
                         sizes[process] = _restore(process, state, depth, growth)
@@ -108,23 +141,23 @@ class Speed:
 
     def _reading(self, processes: Sequence[Process], depth: int) -> list[Row]:
         def turn(process: Process) -> None:
-            process.call(Session.read_noise, _READ_BATCH, afresh=depth == 0)
+            process.call(Session.read_on, _READ_BATCH, afresh=depth == 0)
 
         results = self._race(processes, turn, self._slow_rounds if depth else self.rounds // 2 + 1)
         return [rate(Measure.READING, depth, result, _READ_BATCH) for result in results]
 
-    def _whole_prompt(self, tokens: int) -> list[Row]:
+    def _whole_prompt(self, text: list[int], tokens: int) -> list[Row]:
         """The contestants take turns by the batch."""
-        kinds = [kind for kind in _KINDS if kind.type == "f16"]
+        kinds = [kind for kind in self._kinds if kind.type == "f16"]
         seconds = {kind.name: 0.0 for kind in kinds}
         with started(self.model, kinds, self.threads) as processes:
-            self._warm_up(processes)
+            self._warm_up(processes, text)
             for process in processes:
                 process.call(Session.open, tokens)
             for start in range(0, tokens, BATCH):
                 count = min(BATCH, tokens - start)
                 for result in self._race(
-                    processes, methodcaller("call", Session.read_noise, count), 1
+                    processes, methodcaller("call", Session.read_on, count), 1
                 ):
                     seconds[result.contestant] += result.ms / 1e3
             self._check(processes)

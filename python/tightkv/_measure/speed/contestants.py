@@ -19,7 +19,7 @@ _MOST_ERROR = {"int8": 0.05, "int4": 0.6, "int3": 0.6, "int2": 0.8}
 
 def copies_for(shape: Shape, bytes_each: int) -> int:
     """Many queries are bound by arithmetic, and take too long to repeat for nothing."""
-    return copies_to_pass_the_cpu_cache(bytes_each) if shape.queries == 1 else 1
+    return copies_to_pass_the_cpu_cache(bytes_each) if shape.is_step else 1
 
 
 def checked(work: Workload, entry: Contestant, out: torch.Tensor, format: str) -> Contestant:
@@ -52,15 +52,14 @@ def tight(work: Workload, format: str, isa: str | None = None, keep: float = 1) 
 
     copies = [fill()]
     size = cache.stats().bytes
-    if shape.queries == 1:
-        copies += [fill() for _ in range(copies_for(shape, size) - 1)]
+    copies += [fill() for _ in range(copies_for(shape, size) - 1)]
     q, k, v = (x.repeat(shape.batch, 1, 1) for x in (work.q, work.k[past:], work.v[past:]))
     out = torch.empty_like(q)
     lengths = [shape.queries] * shape.batch
 
     def run(copy: int) -> None:
-        # One more token is no change worth undoing, but a whole chunk is.
-        seqs = copies[copy] if shape.queries == 1 else [seq.fork() for seq in copies[copy]]
+        # A few more tokens are no change worth undoing, but a whole chunk is.
+        seqs = copies[copy] if shape.is_step else [seq.fork() for seq in copies[copy]]
         cache.attend(0, seqs, q, k, v, lengths, out=out)
 
     name = (

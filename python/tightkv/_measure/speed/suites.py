@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 import tightkv
 from tightkv._measure.speed import onnx_runtime
 from tightkv._measure.speed.contestants import baselines, make_cache, plain_read, tight
-from tightkv._measure.speed.workload import SHAPES, Shape, Workload
+from tightkv._measure.speed.workload import LARGE_STEP, SHAPES, Shape, Workload
 from tightkv._measure.timing import (
     Contestant,
     Result,
@@ -50,7 +51,7 @@ def _against_peers(suite: str, case: str, shape: Shape, rounds: int) -> list[Res
 def context(rounds: int) -> Cases:
     for tokens in (256, 1024, 4096, 13_107, 32_768, 131_072):
         yield _against_peers(
-            "context", str(tokens), replace(SHAPES["A"], tokens=tokens), _few(rounds)
+            "context", str(tokens), replace(LARGE_STEP, tokens=tokens), _few(rounds)
         )
 
 
@@ -70,6 +71,37 @@ def heads(rounds: int) -> Cases:
     ]:
         shape = Shape(tokens=16_384, heads=query_heads, kv_heads=kv_heads, dim=dim)
         yield _against_peers("heads", f"{query_heads}/{kv_heads} of {dim}", shape, _few(rounds))
+
+
+def drafts(rounds: int) -> Cases:
+    for queries in (2, 4, 8, 16):
+        shape = replace(LARGE_STEP, queries=queries)
+        yield _against_peers("drafts", f"{queries} queries", shape, _few(rounds))
+
+
+def steps(rounds: int) -> Cases:
+    """Times each of the same 256 steps many times over, so that its median leaves out the noise."""
+    work = Workload(replace(LARGE_STEP, tokens=2048, queries=256))
+    inputs = list(zip(*(x[:256, None] for x in (work.q, work.k, work.v)), strict=True))
+    out = torch.empty_like(inputs[0][0])
+    for format in ("int8", "int4"):
+        cache = make_cache(work.shape, format)
+        start = cache.sequence()
+        start.append(0, work.k[:-256], work.v[:-256])
+        start.attend(0, work.q, work.k[-256:], work.v[-256:])
+        size, seconds = cache.stats().bytes, np.zeros((len(inputs), rounds))
+        for turn in range(rounds):
+            seq = start.fork()
+            seq.attend(0, *inputs[0])  # Gives the fork its own last pages.
+            for index, step in enumerate(inputs):
+                with Stopwatch() as watch:
+                    seq.attend(0, *step, out=out)
+                seconds[index, turn] = watch.seconds
+        ranked = seconds[np.argsort(np.median(seconds, axis=1))]
+        yield [
+            summarize("steps", format, name, times, size)
+            for name, times in [("median step", ranked[128]), ("slowest step", ranked[-1])]
+        ]
 
 
 def prompt(rounds: int) -> Cases:
@@ -100,13 +132,15 @@ def append(rounds: int) -> Cases:
 
 
 def eviction(rounds: int) -> Cases:
-    work = Workload(SHAPES["A"])
-    yield race("eviction", "A", [tight(work, "int4"), tight(work, "int4", keep=0.25)], rounds)
+    work = Workload(LARGE_STEP)
+    yield race(
+        "eviction", "large step", [tight(work, "int4"), tight(work, "int4", keep=0.25)], rounds
+    )
 
 
 def removal(rounds: int) -> Cases:
     """Closes a gap of 100 tokens in the middle of a context, and then decodes."""
-    work = Workload(SHAPES["A"])
+    work = Workload(LARGE_STEP)
     shape = work.shape
     rope = tightkv.Rope(10_000 ** -(torch.arange(0, shape.dim, 2) / shape.dim))
     cache = make_cache(shape, "int4", rope=rope)
@@ -158,17 +192,17 @@ def scale(rounds: int) -> Cases:
     yield race("scale", "tokens", [filler(1, tokens) for tokens in lengths], _few(rounds))
     yield race("scale", "sequences", [filler(n, 256) for n in (1000, 10_000)], _few(rounds))
     works = [Workload(replace(chunk.shape, tokens=tokens)) for tokens in lengths]
-    steps = [replace(tight(w, "int4"), name=f"step at {w.shape.tokens:,}") for w in works]
-    yield race("scale", "steps", steps, rounds)
+    decoders = [replace(tight(w, "int4"), name=f"step at {w.shape.tokens:,}") for w in works]
+    yield race("scale", "steps", decoders, rounds)
 
 
 def budget(rounds: int) -> Cases:
     """One long stream, token by token. Each stretch's mean includes its evictions."""
     del rounds
-    shape, limit, stretch = replace(SHAPES["A"], tokens=2048), 2048, 2500
+    shape, limit, stretch = replace(LARGE_STEP, tokens=2048), 2048, 2500
     generator = torch.Generator().manual_seed(0)
 
-    def steps(count: int) -> Iterator[tuple[torch.Tensor, ...]]:
+    def random_steps(count: int) -> Iterator[tuple[torch.Tensor, ...]]:
         sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
         return zip(
             *(torch.randn(count, 1, n, shape.dim, generator=generator).unbind() for n in sizes),
@@ -177,7 +211,7 @@ def budget(rounds: int) -> Cases:
 
     def feed(cache: tightkv.Cache, seq: tightkv.Sequence, count: int) -> tuple[float, int]:
         """Seconds per token, and the most bytes held."""
-        inputs, most = list(steps(count)), 0
+        inputs, most = list(random_steps(count)), 0
         with Stopwatch() as watch:
             for step in inputs:
                 seq.attend(0, *step)

@@ -17,11 +17,17 @@ class Shape:
     dim: int = 128
     batch: int = 1
 
+    @property
+    def is_step(self) -> bool:
+        """Of decoding, with or without a draft."""
+        return self.queries <= 16
 
+
+LARGE_STEP = Shape(tokens=16_384)
 SHAPES = {
-    "A": Shape(tokens=16_384),
-    "B": Shape(tokens=8_192, heads=9, kv_heads=3, dim=64),
-    "C": Shape(tokens=4_096, queries=512),
+    "large step": LARGE_STEP,
+    "small step": Shape(tokens=8_192, heads=9, kv_heads=3, dim=64),
+    "prompt chunk": Shape(tokens=4_096, queries=512),
 }
 
 
