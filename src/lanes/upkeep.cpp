@@ -9,7 +9,7 @@ namespace tightkv::detail {
 namespace {
 
 constexpr std::int64_t kMostTokens = 16;
-constexpr int kMostStepsLate = kPageTokens / 2;
+constexpr int kMostStepsLate = kPageTokens / 2;  // About.
 
 }  // namespace
 
@@ -24,6 +24,9 @@ bool Upkeep::take_on(Transaction& transaction, const LayerRef& ref, const Querie
   if (std::any_of(ref.layer.lanes.begin(), ref.layer.lanes.end(), is_behind)) return false;
 
   std::int64_t turns = queries.tokens() * ceil_div(ref.config.heads, kMostStepsLate);
+  // A step that starts new pages has enough to do.
+  if (queries.tokens() == 1 && ref.config.heads > 1 && ref.layer.lanes[0].pages.back().count == 1)
+    turns = 0;
   for (int head = 0; head < ref.config.heads; ++head) {
     Lane& lane = ref.layer.lanes[head];
     const PageRange due = pages_due(ref, lane);

@@ -19,7 +19,7 @@ TEST(Allocation, DecodeStepsThatSealNoPageAllocateNothing) {
     while (sequence.length() < 460) {
       const std::int64_t before = allocations;
       step.attend(sequence);
-      const bool sealed = (sequence.length() - 4) % 64 < layer.kv_heads;  // A head at a time.
+      const bool sealed = (sequence.length() - 4) % 64 <= layer.kv_heads;  // A head at a time.
       if (!sealed) {
         ASSERT_EQ(allocations, before) << policy << " at " << sequence.length();
       }

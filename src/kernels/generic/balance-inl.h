@@ -28,6 +28,7 @@ void key_spreads(const PageView& open, float* spreads) {
   constexpr float kLargestSway = 3;        // A difference counts as at most so many typical ones.
   constexpr float kAnchorError = 0x1p-8F;  // What bfloat16 leaves of a channel's constant part.
   const Index width = open.keys.width;
+  prefetch_exact(open, Side::kKeys);
   Scratch scratch;
   auto* columns = scratch.take<Floats>(kPageVectors * width);
   for (int v = 0; v < kPageVectors; ++v) {

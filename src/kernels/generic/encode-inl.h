@@ -68,11 +68,7 @@ class AnchorRemover {
 inline void load_rotated_columns(const PageView& open, Side side, const std::int8_t* balance,
                                  Floats* columns) {
   const int width = side_of(open, side).width;
-  // Another core may have written the page, and columns cross it in an order that no prefetcher
-  // follows.
-  const Index bytes = Index{open.capacity} * width * size_of(open.dtype);
-  for (Index at = 0; at < bytes; at += 64)
-    __builtin_prefetch(side_of(open, side).matrix + at, 0, 2);
+  prefetch_exact(open, side);
   float inverses[kMaxHeadDim];
   for (int i = 0; balance != nullptr && i < width; ++i)
     inverses[i] = 1 / balance_factor(balance[i]);

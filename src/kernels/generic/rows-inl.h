@@ -83,6 +83,14 @@ TIGHTKV_INLINE std::byte* exact_token(const PageView& page, Side side, Index slo
   return view.matrix + slot * (side == Side::kKeys ? 1 : view.width) * size_of(page.dtype);
 }
 
+/// Another core may have had the page last, and columns cross it in an order that no prefetcher
+/// follows.
+inline void prefetch_exact(const PageView& page, Side side) {
+  const SideView& view = side_of(page, side);
+  const Index bytes = Index{page.capacity} * view.width * size_of(page.dtype);
+  for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(view.matrix + at, 0, 2);
+}
+
 /// Loads the kLanes tokens from `slot` on, as a column.
 inline void load_exact_column(const PageView& page, Side side, int slot, Floats* column) {
   const std::byte* first = exact_token(page, side, slot);
@@ -111,9 +119,11 @@ inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const Pa
   constexpr std::uint32_t kLow = 0xffff;
   const Index width = side_of(page, side).width;
   const int count = static_cast<int>(tokens.shape[0]) / kBatch * kBatch;
+  const std::byte* rows = row_of(tokens, 0, head);
+  const Index row_bytes = 2 * tokens.strides[0];
   Words top{};  // The largest magnitude's bits, at the top of a word.
   const auto read = [&](Index token, Index channel) TIGHTKV_INLINE_LAMBDA {
-    const auto pairs = load<Words>(row_of(tokens, token, head) + 2 * channel);
+    const auto pairs = load<Words>(rows + token * row_bytes + 2 * channel);
     top = max(max(pairs << 1, pairs << 17), top);
     return pairs;
   };

@@ -35,7 +35,7 @@ def test_a_snapshot_or_a_longer_call_may_come_between_two_turns():
     seq = cache.sequence()
     for t in range(66):
         seq.attend(0, q[t : t + 1], k[t : t + 1], v[t : t + 1])
-    assert sealed_pages(seq, k).tolist() == [1] * 3 + [0] * 5
+    assert sealed_pages(seq, k).tolist() == [1] * 2 + [0] * 6
 
     loaded, appended = cache.from_bytes(seq.to_bytes()), seq.fork()
     appended.append(0, k[66:67], v[66:67])

@@ -20,7 +20,7 @@ CASES = {
     "format": ("llama", {"FORMAT": "int5"}, ["TIGHTKV_FORMAT", "int5"]),
     "value_format": ("llama", {"VALUE_FORMAT": "q4_0"}, ["TIGHTKV_VALUE_FORMAT", "q4_0"]),
     "negative_recent": ("llama", {"RECENT": -7}, ["TIGHTKV_RECENT", "-7"]),
-    "wordy_switch": ("llama", {"SKIP_VALUES": "no"}, ["TIGHTKV_SKIP_VALUES", "0 or 1"]),
+    "wordy_switch": ("llama", {"SKIP_VALUES": "no"}, ["TIGHTKV_SKIP_VALUES", "no"]),
     "wordy_recent": ("llama", {"RECENT": "12k"}, ["TIGHTKV_RECENT", "12k"]),
 }
 
