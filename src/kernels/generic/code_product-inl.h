@@ -52,6 +52,16 @@ struct CodeProduct {
   Prefetcher* prefetcher;
 };
 
+/// A Dot may pick a quad's coefficients from those of its `group` by itself.
+template <class Multiplier>
+TIGHTKV_INLINE Ints add_quad(Ints sum, Words codes, const std::int8_t* group, int quad) {
+  if constexpr (requires { Multiplier::add(sum, codes, group, quad); }) {
+    return Multiplier::add(sum, codes, group, quad);
+  } else {
+    return Multiplier::add(sum, codes, splat_word(load<std::uint32_t>(group + quad * kQuadCodes)));
+  }
+}
+
 /// Adds the products of one group of codes, and moves `a` and `group` on to the next.
 template <class Multiplier, int kBits, int kRows, int kVectors>
 TIGHTKV_INLINE void add_group(const std::int8_t* (&a)[kRows], const std::uint32_t*& group,
@@ -69,10 +79,9 @@ TIGHTKV_INLINE void add_group(const std::int8_t* (&a)[kRows], const std::uint32_
     }
     TIGHTKV_UNROLL
     for (Index r = 0; r < kRows; ++r) {
-      const Words coefficients = splat_word(load<std::uint32_t>(a[r] + quad * kQuadCodes));
       TIGHTKV_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Multiplier::add(sums[r][v], codes[v], coefficients);
+        sums[r][v] = add_quad<Multiplier>(sums[r][v], codes[v], a[r], quad);
         pin(sums[r][v]);
       }
     }
