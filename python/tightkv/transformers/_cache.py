@@ -44,7 +44,8 @@ class TightCache(Cache):
 
     `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope`, `dtype` and `identity`
     come from the model unless they are given. A `budget` brings the default policy, and a policy
-    its summaries. The model still works with stock caches afterwards.
+    its summaries. `skip_values` is on at 4 bits and below. The model still works with stock caches
+    afterwards.
 
     With a `store` (a directory, a Redis URL or a `ModelStore`), `generate` starts from the longest
     prefix of its prompt that was stored with the same `salt`, and stores what is new.

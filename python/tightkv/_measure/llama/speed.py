@@ -21,6 +21,7 @@ _READ_BATCH = 128
 _DEEPEST_QUANTIZED_READ = 4096  # Beyond it, stock q8_0 and q4_0 take half a minute for a batch.
 _SAVED_DEPTH = 16_000  # Saving is timed at the nearest depth.
 _WARM_UP = 2  # Tokens.
+_SPARE_TOKENS = 2048  # Of a text, for what is timed past the deepest context.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Speed:
                 f"the text has {len(tokens):,} tokens, but {needed:,} are to be read; "
                 "give a longer one, or lower --depths and --tokens"
             )
-        return tokens
+        return tokens[: needed + _SPARE_TOKENS]
 
     @property
     def _kinds(self) -> list[CacheKind]:
