@@ -33,7 +33,7 @@ class Speed:
     text: str = ""  # Without one, the tokens are random, and no values are skipped.
 
     def run(self, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
-        # tightkv reads a long text much sooner than llama.cpp does, and saves the same kind of state.
+        # tightkv reads a long text much sooner than llama.cpp does, and saves the same state.
         with started(self.model, [tight("int8")], self.threads) as (reader,):
             yield from self._run(reader, depths, prompt)
 
