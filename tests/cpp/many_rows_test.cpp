@@ -51,8 +51,10 @@ TEST(ManyRows, LogitsMayRiseFromPageToPage) {
   for (const int tokens : {1, kTokens}) {
     const LayerOptions layer{.kv_heads = 1, .head_dim = 32, .recent = 0, .sinks = 0};
     Step history(0, 20 * 64, layer);
-    for (int t = 0; t < history.k.tokens; ++t)
-      history.k.row(t, 0)[0] += static_cast<float>(20 - t / 64);
+    for (int t = 0; t < history.k.tokens; ++t) {
+      const int pages_from_the_end = 20 - t / 64;
+      history.k.row(t, 0)[0] += static_cast<float>(pages_from_the_end);
+    }
     Sequence sequence = filled({.layers = {layer}}, history);
     Step step(1, tokens, layer, kGroup);
     for (int row = 0; row < tokens * kGroup; ++row)
