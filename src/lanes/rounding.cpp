@@ -27,17 +27,18 @@ std::size_t moments_bytes(int width) {
 }
 
 /// The positions `kSampleEvery * i - phase` among a call's, for `tokens` values of i from `first`.
-/// Heads differ in phase, so that every decoding step has the same work.
+/// Heads differ in phase, so that every decoding step has the same work. All start at position 0.
 struct Sample {
   Sample(const LayerRef& ref, const Queries& queries, int head) : phase(head % kSampleEvery) {
     const std::int64_t start = ref.layer.length - queries.tokens();
     const std::int64_t end = ceil_div(ref.layer.length + phase, kSampleEvery);
-    first = std::max(ceil_div(start + phase, kSampleEvery), end - kSamplesRemembered);
+    first =
+        std::max(start == 0 ? 0 : ceil_div(start + phase, kSampleEvery), end - kSamplesRemembered);
     tokens = static_cast<int>(end - first);
   }
 
   [[nodiscard]] std::int64_t position(std::int64_t i) const {
-    return (first + i) * kSampleEvery - phase;
+    return std::max<std::int64_t>((first + i) * kSampleEvery - phase, 0);
   }
 
   int phase;
