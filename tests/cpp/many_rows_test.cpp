@@ -115,6 +115,16 @@ TEST(ManyRows, BFloat16LosesLittleMoreThanItsOutputMust) {
   EXPECT_LT(relative_error(step.out.data, expected), 0.003);
 }
 
+/// The work is divided as for so many threads, and done on this one.
+CacheOptions divided(const LayerOptions& layer, int threads, bool skip_values) {
+  const auto in_turn = [](void* /*context*/, std::size_t count, ParallelFor::Task task,
+                          void* argument) {
+    for (std::size_t i = 0; i < count; ++i) task(argument, i);
+  };
+  return {
+      .layers = {layer}, .threads = threads, .parallel_for = {in_turn}, .skip_values = skip_values};
+}
+
 /// 70 pages, of which only the sinks and one in the middle draw attention.
 Step peaked_history(const LayerOptions& layer) {
   Step history(0, 4 + 70 * 64, layer);
@@ -139,9 +149,8 @@ TEST(Skipping, KeepsThePagesThatMatterAndTheAnchorsOfTheRest) {
   const Step history = peaked_history(layer);
   for (const int threads : {1, 5}) {
     for (const int tokens : {1, kTokens}) {
-      Sequence sequence =
-          filled({.layers = {layer}, .threads = threads, .skip_values = true}, history);
-      Sequence plain = filled({.layers = {layer}, .threads = threads}, history);
+      Sequence sequence = filled(divided(layer, threads, true), history);
+      Sequence plain = filled(divided(layer, threads, false), history);
       Step step = peaked_step(layer, tokens);
       std::vector<float> lse(tokens * kGroup);
       std::vector<float> plain_lse(lse.size());
@@ -159,8 +168,8 @@ TEST(Skipping, ReadsEverythingWhenAttentionIsEven) {
   const LayerOptions layer{.kv_heads = 1, .head_dim = 32, .format = Format::kInt4};
   const Step history(0, 4500, layer);
   for (const int tokens : {1, kTokens}) {
-    Sequence sequence = filled({.layers = {layer}, .threads = 3, .skip_values = true}, history);
-    Sequence plain = filled({.layers = {layer}, .threads = 3}, history);
+    Sequence sequence = filled(divided(layer, 3, true), history);
+    Sequence plain = filled(divided(layer, 3, false), history);
     Step step(1, tokens, layer, kGroup);
     const std::vector<float> expected = step.attend(plain);
     EXPECT_LT(relative_error(step.attend(sequence), expected), 0.005);  // One page is 0.1.
