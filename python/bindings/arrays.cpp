@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "interpreter.h"
+
 namespace tightkv::python {
 namespace {
 
@@ -55,18 +57,16 @@ struct Library {
   nb::handle float16;
   nb::handle bfloat16;
   nb::handle strided;
+  nb::handle increment_version;
 };
 
 const Library& numpy() {
   static Library library;
   if (!library.array_type.is_valid()) {
     const nb::module_ module = nb::module_::import_("numpy");
-    library = {leak(module.attr("ndarray")),
-               leak(module.attr("empty")),
-               leak(module.attr("float32")),
-               {},
-               {},
-               {}};
+    library.empty = leak(module.attr("empty"));
+    library.float32 = leak(module.attr("float32"));
+    library.array_type = leak(module.attr("ndarray"));
   }
   return library;
 }
@@ -77,9 +77,13 @@ const Library* torch() {
   if (!library.array_type.is_valid()) {
     const nb::object module = nb::steal(PyImport_GetModule(names().torch.ptr()));
     if (!module.is_valid() || !nb::hasattr(module, "Tensor")) return nullptr;
-    library = {leak(module.attr("Tensor")),   {},
-               leak(module.attr("float32")),  leak(module.attr("float16")),
-               leak(module.attr("bfloat16")), leak(module.attr("strided"))};
+    library = {leak(module.attr("Tensor")),
+               {},
+               leak(module.attr("float32")),
+               leak(module.attr("float16")),
+               leak(module.attr("bfloat16")),
+               leak(module.attr("strided")),
+               leak(module.attr("autograd").attr("graph").attr("increment_version"))};
   }
   return &library;
 }
@@ -88,7 +92,9 @@ bool is_instance(nb::handle object, nb::handle type) {
   return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
-std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+std::string text_of(nb::handle object) {
+  return surviving_exit([&] { return std::string(nb::str(object).c_str()); });
+}
 
 /// The slow way to an element: both libraries give their types the same names.
 Element element_named(const char* name, nb::handle array, Array::Kind kind) {
@@ -169,7 +175,8 @@ void Array::read_numpy(const char* name, Use use, Kind kind) {
                                 " is read-only, unaligned or byte-swapped; pass a plain array");
   }
   if (!plain) {
-    object_ = object_.attr("astype")(object_.attr(names().dtype).attr("newbyteorder")("="));
+    const nb::object native = object_.attr(names().dtype).attr("newbyteorder")("=");
+    object_ = surviving_exit([&] { return object_.attr("astype")(native); });
     return read_numpy(name, use, kind);
   }
   view_.data = layout.data;
@@ -211,6 +218,8 @@ void Array::read_torch(const char* name, Use use, Kind kind) {
     view_.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
     view_.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
   }
+  // Autograd must learn that values which it has saved are about to change.
+  if (use == Use::kWrite) surviving_exit([&] { library.increment_version(object_); });
 }
 
 nb::object Array::empty_like(std::int64_t dim) const {

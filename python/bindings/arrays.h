@@ -16,7 +16,11 @@ namespace nb = nanobind;
 
 class Array {
  public:
-  enum class Use : std::uint8_t { kRead, kWrite };
+  enum class Use : std::uint8_t {
+    kRead,
+    kWrite,
+    kFill,  // One from `empty_like`, which needs none of the care that a caller's does.
+  };
   enum class Kind : std::uint8_t {
     kTokens,  // Floats of shape [tokens, heads, dim], for `input` and `output`.
     kAny,     // Any element and rank of `ops::Array`, for `view`.

@@ -12,6 +12,7 @@
 #include "arrays.h"
 #include "bindings.h"
 #include "cache/state.h"
+#include "interpreter.h"
 #include "options.h"
 #include "vectors.h"
 
@@ -47,7 +48,7 @@ class Attention {
             nb::handle out)
       : q_("q", q),
         result_(out.is_none() ? q_.empty_like(value_dim(cache, layer)) : nb::borrow(out)),
-        out_("out", result_, Array::Use::kWrite) {
+        out_("out", result_, out.is_none() ? Array::Use::kFill : Array::Use::kWrite) {
     const auto& [scale, softcap, sink_logits, causal, chunk, threads] = keywords;
     options_ = {
         .scale = scale, .softcap = softcap, .causal = causal, .threads = threads, .chunk = chunk};
@@ -67,7 +68,7 @@ class Attention {
   template <class Attend>
   nb::object run(const Attend& attend) const {
     {
-      const nb::gil_scoped_release unlocked;
+      const WithoutLock unlocked;
       attend(q_.input(), out_.output(), options_);
     }
     return result_;
@@ -119,7 +120,7 @@ nb::object attend_many(const Cache& self, int layer, const std::vector<Sequence*
 void append(Sequence& self, int layer, nb::handle k, nb::handle v) {
   const Array keys("k", k);
   const Array values("v", v);
-  const nb::gil_scoped_release unlocked;
+  const WithoutLock unlocked;
   self.append(layer, keys.input(), values.input());
 }
 
@@ -139,7 +140,7 @@ void read_range(const Sequence& self, int layer, std::int64_t start, nb::handle 
   };
   const std::optional<MutableTensor> keys = if_wanted("k", k);
   const std::optional<MutableTensor> values = if_wanted("v", v);
-  const nb::gil_scoped_release unlocked;
+  const WithoutLock unlocked;
   self.read_range(layer, start, keys, values);
 }
 
@@ -152,7 +153,7 @@ detail::LayerScores layer_scores(const std::vector<Vector<float>>& heads) {
 
 void evict(Sequence& self, double keep, std::optional<std::string_view> share,
            const std::optional<std::vector<std::vector<Vector<float>>>>& given) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutLock unlocked;
   if (!given) return self.evict(keep, share_named(share));
   Scores scores;
   for (const auto& layer : *given) scores.push_back(layer_scores(layer));
@@ -162,16 +163,18 @@ void evict(Sequence& self, double keep, std::optional<std::string_view> share,
 /// `score` must outlive the cache's calls. A reference of our own would hide a cycle from Python.
 void score_by(const Cache& self, nb::handle score) {
   detail::Access::state(self)->policy.score_by([score](detail::ScoringInput input) {
-    const nb::gil_scoped_acquire locked;
-    nb::list heads;
-    for (std::size_t head = 0; head < input.tokens.size(); ++head) {
-      Tokens& tokens = input.tokens[head];
-      heads.append(nb::make_tuple(
-          to_numpy(std::move(tokens.positions)), to_numpy(std::move(tokens.keys)),
-          to_numpy(std::move(tokens.values)), to_numpy(std::move(input.queries[head]))));
-    }
-    const nb::object arrays = score(input.layer, input.group, heads);
-    return layer_scores(nb::cast<std::vector<Vector<float>>>(arrays));
+    return with_lock([&] {
+      nb::list heads;
+      for (std::size_t head = 0; head < input.tokens.size(); ++head) {
+        Tokens& tokens = input.tokens[head];
+        heads.append(nb::make_tuple(
+            to_numpy(std::move(tokens.positions)), to_numpy(std::move(tokens.keys)),
+            to_numpy(std::move(tokens.values)), to_numpy(std::move(input.queries[head]))));
+      }
+      const nb::object arrays =
+          surviving_exit([&] { return score(input.layer, input.group, heads); });
+      return layer_scores(nb::cast<std::vector<Vector<float>>>(arrays));
+    });
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "interpreter.h"
 
 namespace tightkv::python {
 namespace {
@@ -49,7 +50,7 @@ class Arguments {
 /// Releases the interpreter's lock once the arguments have been read.
 template <class Operation, class... Given>
 void run(Operation operation, const Given&... given) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutLock unlocked;
   operation(given..., ops::Threads{});
 }
 

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "interpreter.h"
 #include "storage/late_identity.h"
 #include "tightkv/digest.h"
 #include "tightkv/prefix_store.h"
@@ -80,13 +81,14 @@ class PythonBackend final : public PrefixBackend {
   /// Any other exception, such as KeyboardInterrupt, passes through the store to its caller.
   template <class Call>
   static std::invoke_result_t<Call> call(const Call& body) {
-    const nb::gil_scoped_acquire locked;
-    try {
-      return body();
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_OSError)) throw;
-      throw std::runtime_error(nb::str(error.value()).c_str());
-    }
+    return with_lock([&] {
+      try {
+        return body();
+      } catch (const nb::python_error& error) {
+        if (!error.matches(PyExc_OSError)) throw;
+        throw std::runtime_error(nb::str(error.value()).c_str());
+      }
+    });
   }
 
   nb::object target_;
@@ -96,14 +98,12 @@ void make_store(PrefixStore* self, const Cache& cache, const std::optional<Path>
                 const nb::object& backend, std::size_t max_bytes, double timeout,
                 const nb::callable& warn) {
   new (self) PrefixStore(
-      cache, {.directory = directory.value_or(Path()),
-              .backend = backend.is_none() ? nullptr : std::make_shared<PythonBackend>(backend),
-              .max_bytes = max_bytes,
-              .timeout = std::chrono::duration<double>(timeout),
-              .warn = [warn](std::string_view text) {
-                const nb::gil_scoped_acquire locked;
-                warn(to_python(text));
-              }});
+      cache,
+      {.directory = directory.value_or(Path()),
+       .backend = backend.is_none() ? nullptr : std::make_shared<PythonBackend>(backend),
+       .max_bytes = max_bytes,
+       .timeout = std::chrono::duration<double>(timeout),
+       .warn = [warn](std::string_view text) { with_lock([&] { warn(to_python(text)); }); }});
 }
 
 void bind_errors(nb::module_& module) {

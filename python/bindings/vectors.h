@@ -1,4 +1,4 @@
-// Flat arrays, and calls that read them without the interpreter's lock.
+// Flat arrays.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -8,14 +8,6 @@
 namespace tightkv::python {
 
 namespace nb = nanobind;
-
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-template <class Call>
-auto without_lock(const Call& call) {
-  const nb::gil_scoped_release unlocked;
-  return call();
-}
 
 template <class T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;

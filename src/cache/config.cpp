@@ -49,6 +49,10 @@ CacheOptions resolve(CacheOptions options) {
   static_cast<void>(name_of(options.dtype));
   if (options.threads) check_range("threads", *options.threads, 1, kMaxThreads);
   if (options.budget) check_range("budget", *options.budget, 1, kMaxLength);
+  if (std::ssize(options.identity) > kMaxIdentityBytes) {
+    refuse("identity has ", options.identity.size(), " bytes, but at most ", kMaxIdentityBytes,
+           " can be saved; use a shorter identity, such as a digest of this one");
+  }
   if ((options.allocator.allocate == nullptr) != (options.allocator.deallocate == nullptr)) {
     refuse("the allocator has only one of allocate and deallocate; set both or neither");
   }

@@ -12,6 +12,7 @@ namespace tightkv::detail {
 template <class... Parts>
 std::string message(const Parts&... parts) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);  // Or running out of memory would cut the text short.
   text.imbue(std::locale::classic());
   (text << ... << parts);
   return text.str();

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "common/thread_allowance.h"
 #include "common/thread_pool.h"
 #include "system/process.h"
 
@@ -44,6 +45,22 @@ struct TaskQueue {
   }
 };
 
+void drain_on_own_threads(TaskQueue& queue, int team) {
+#ifdef _OPENMP
+  // If the parent of a fork had used OpenMP, it would wait here for threads that are gone.
+  if (!system::loaded_after_fork()) {
+    // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
+#pragma omp parallel num_threads(team)
+    queue.drain();
+    return;
+  }
+#endif
+  if (team == 1) return queue.drain();
+  share_with_pool(
+      static_cast<int>(std::min<std::size_t>(queue.count, team)) - 1,
+      [](void* shared) noexcept { static_cast<TaskQueue*>(shared)->drain(); }, &queue);
+}
+
 thread_local std::optional<int> threads_for_call;
 
 }  // namespace
@@ -76,15 +93,7 @@ void Executor::dispatch(std::size_t count, Call call, const void* closure) const
         [](void* shared, std::size_t /*worker*/) { static_cast<TaskQueue*>(shared)->drain(); },
         &queue);
   } else {
-#ifdef _OPENMP
-    // Always the whole team, even for fewer tasks: a team that changes size restarts its threads.
-#pragma omp parallel num_threads(team)
-    queue.drain();
-#else
-    share_with_pool(
-        static_cast<int>(std::min<std::size_t>(count, team)) - 1,
-        [](void* shared) noexcept { static_cast<TaskQueue*>(shared)->drain(); }, &queue);
-#endif
+    drain_on_own_threads(queue, thread_allowance(team));
   }
   if (queue.failure) std::rethrow_exception(queue.failure);
 }

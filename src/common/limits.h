@@ -13,4 +13,7 @@ inline constexpr int kMaxHeads = 1 << 12;
 inline constexpr int kMaxThreads = 1 << 10;
 inline constexpr int kMaxSummaries = 1 << 10;  // Of a lane.
 
+/// A snapshot's header has room for this and the other settings.
+inline constexpr std::int64_t kMaxIdentityBytes = 4'000'000;
+
 }  // namespace tightkv::detail

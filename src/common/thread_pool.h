@@ -1,4 +1,4 @@
-// The library's own threads, for builds without OpenMP.
+// The library's own threads, for where OpenMP is missing or unsafe.
 #pragma once
 
 namespace tightkv::detail {

@@ -34,16 +34,15 @@ void make_directories(const Path& path) {
 
 std::vector<FileStatus> list_files(const Path& directory) {
   std::vector<FileStatus> files;
-  if (!fs::exists(directory)) return files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
-    std::error_code gone;  // Another process may remove a file at any moment.
-    if (entry.is_symlink(gone) || !entry.is_regular_file(gone)) continue;
-    const std::uint64_t size = entry.file_size(gone);
-    if (gone) continue;
-    const FileTime modified = entry.last_write_time(gone);
-    if (!gone) files.push_back({entry.path().filename().string(), size, modified});
+  for (const std::string& name : list_names(directory)) {
+    if (auto file = status_of(directory / name)) files.push_back(std::move(*file));
   }
   return files;
+}
+
+bool long_untouched(const Path& path) {
+  const auto file = status_of(path);
+  return file && file->modified < FileTime::clock::now() - std::chrono::hours(1);
 }
 
 void set_modified(const Path& path, FileTime time) {

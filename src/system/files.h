@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,7 +16,7 @@ namespace tightkv::detail::system {
 using Path = std::filesystem::path;
 using FileTime = std::filesystem::file_time_type;
 
-// posix.cpp and portable.cpp each define these three.
+// posix/ and portable/ each define these.
 
 /// A file that any number of threads may read. A pipe or a device counts as empty, and never
 /// blocks.
@@ -51,10 +52,42 @@ class Replacement {
  private:
   struct Handle;
 
+  void copy_to_named_file();
+
   Path path_;
   Path unfinished_;
   std::unique_ptr<Handle> file_;
 };
+
+/// Removes the file of an unfinished Replacement, unless its writer is still at work.
+void remove_if_abandoned(const Path& path);
+
+/// Waits until no other lock on a directory is held, in any process. A process that dies lets go.
+class DirectoryLock {
+ public:
+  explicit DirectoryLock(const Path& directory);
+  ~DirectoryLock();
+
+  /// False if the directory is missing, or the system has no locks for it.
+  [[nodiscard]] bool held() const { return directory_ != nullptr; }
+
+ private:
+  struct Handle;
+
+  std::unique_ptr<Handle> directory_;
+};
+
+struct FileStatus {
+  std::string name;
+  std::uint64_t size;
+  FileTime modified;
+};
+
+/// The names in a directory; none if it does not exist.
+std::vector<std::string> list_names(const Path& directory);
+
+/// None unless it is a regular file.
+std::optional<FileStatus> status_of(const Path& path);
 
 /// Its parent exists. It may too.
 void make_private_directory(const Path& path);
@@ -75,14 +108,11 @@ Path file_to_replace(const Path& path);
 /// Makes the directory and any missing parents, private to their owner.
 void make_directories(const Path& path);
 
-struct FileStatus {
-  std::string name;
-  std::uint64_t size;
-  FileTime modified;
-};
-
-/// The regular files of a directory; none if it does not exist.
+/// The regular files of a directory.
 std::vector<FileStatus> list_files(const Path& directory);
+
+/// For systems that cannot tell whether a writer is at work: whether none has been for an hour.
+bool long_untouched(const Path& path);
 
 /// Does nothing if the file is gone.
 void set_modified(const Path& path, FileTime time);

@@ -1,8 +1,9 @@
-// What the library asks of the operating system about memory and the process. posix.cpp makes every
-// such call, and portable.cpp stands in for it with the C++ standard library alone.
+// What the library asks of the operating system about memory and the process. posix/ makes every
+// such call, and portable/ stands in for it with the C++ standard library alone.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 namespace tightkv::detail::system {
 
@@ -15,8 +16,14 @@ void unmap(void* memory, std::size_t bytes);
 /// Gives back the physical pages inside a range from `map`. It stays usable, with any contents.
 void discard(void* memory, std::size_t bytes);
 
+/// In bytes, as `ulimit -v` sets it.
+std::optional<std::size_t> address_space_limit();
+
 /// True in a child of fork(), which must not wait for threads that it did not inherit.
 bool forked();
+
+/// Whether the process was such a child before it loaded this library. Only Linux tells.
+bool loaded_after_fork();
 
 /// Whether the system vouches for Arm's dot products. A program cannot ask the CPU itself.
 bool has_arm_dot_products();

@@ -8,13 +8,13 @@ cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 include(${root}/cmake/header_libraries.cmake)
 
 # Only what a loaded sequence can reach, and only the scalar kernels, whose every access is checked.
-foreach(folder arrays attention cache common eviction eviction/policies formats kernels/scalar lanes paging storage)
+foreach(folder arrays attention cache common eviction eviction/policies formats kernels/scalar lanes paging storage
+               system system/posix)
   file(GLOB found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
   list(APPEND sources ${found})
 endforeach()
 
-add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources}
-  ${root}/src/system/files.cpp ${root}/src/system/posix.cpp)
+add_executable(snapshot_fuzzer snapshot_fuzzer.cpp ${sources})
 target_include_directories(snapshot_fuzzer PRIVATE ${root}/include ${root}/src ${root}/tests/cpp)
 target_compile_definitions(snapshot_fuzzer PRIVATE TIGHTKV_TEST_DATA="${root}/tests/data" TIGHTKV_SANITIZED _GLIBCXX_ASSERTIONS)
 target_precompile_headers(snapshot_fuzzer PRIVATE <algorithm> <filesystem> <functional> <map> <mutex> <sstream>)

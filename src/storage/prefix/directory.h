@@ -10,9 +10,9 @@
 namespace tightkv::detail {
 
 /// A file for each entry, which any number of processes may use at once. A file of more than
-/// `max_entry_bytes` is passed over.
+/// `max_bytes` is passed over.
 std::shared_ptr<PrefixBackend> directory_backend(const std::filesystem::path& directory,
-                                                 std::size_t max_entry_bytes,
+                                                 std::size_t max_bytes,
                                                  std::chrono::duration<double> timeout);
 
 }  // namespace tightkv::detail

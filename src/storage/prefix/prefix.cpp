@@ -19,15 +19,9 @@ std::vector<std::byte> Prefix::label(const Part& part) const {
       std::as_bytes(std::span(tokens_).first(part.end).subspan(part.begin())),
       std::as_bytes(std::span(salt_))};
   std::vector<std::byte> label;
+  label.reserve(pieces[0].size() + pieces[1].size() + pieces[2].size() + pieces[3].size());
   for (const auto piece : pieces) label.insert(label.end(), piece.begin(), piece.end());
   return label;
-}
-
-std::int64_t Prefix::shared_length(const Prefix& other) const {
-  if (salt_ != other.salt_) return 0;
-  const auto ends =
-      std::mismatch(tokens_.begin(), tokens_.end(), other.tokens_.begin(), other.tokens_.end());
-  return ends.first - tokens_.begin();
 }
 
 }  // namespace tightkv::detail

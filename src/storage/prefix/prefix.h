@@ -28,9 +28,7 @@ class Prefix {
   [[nodiscard]] std::vector<std::byte> label(const Part& part) const;
 
   [[nodiscard]] Digest key(const Part& part) const { return hash_(label(part)); }
-
-  /// How many tokens the two start with in common; none if their salts differ.
-  [[nodiscard]] std::int64_t shared_length(const Prefix& other) const;
+  [[nodiscard]] Digest key_of(std::span<const std::byte> label) const { return hash_(label); }
 
  private:
   HashFunction hash_;

@@ -97,18 +97,17 @@ std::int64_t Store::add_missing(StoreCall& call, Match match, const Sequence& se
     if (length != 0) offered.push_back(Part::whole(length));
   }
   if (!call.trouble.empty()) return 0;
-  const std::vector<Part> missing = parts_not_in(offered, present);
-  const std::int64_t had = plan_for(match, present, length).length;
   const std::int64_t wanted = plan_for(match, {offered.begin(), offered.end()}, length).length;
-  storage_->add(call, missing, *locked, options_.max_bytes);
+  storage_->add(call, parts_not_in(offered, present), *locked, options_.max_bytes);
   try {
     storage_->touch(call, offered);
-    if (missing.empty()) return had;
     storage_->trim(call, options_.max_bytes);
     const std::int64_t kept = plan_for(match, storage_->find(call, offered), length).length;
     if (kept < wanted) {
       call.complain(message("it is full, and kept ", kept, " of ", wanted, " tokens; raise its ",
-                            "max_bytes from ", options_.max_bytes, ", or unpin something"));
+                            "max_bytes from ", options_.max_bytes,
+                            options_.backend ? ", give its server more memory" : "",
+                            ", or unpin something"));
     }
     return kept;
   } catch (const std::bad_alloc&) {

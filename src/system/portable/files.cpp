@@ -1,20 +1,15 @@
-// Stands in for posix.cpp with the C++ standard library alone. That cannot ask for huge pages, give
-// back part of a slab, flush a file to the disk, or notice a fork().
+// The C++ standard library alone cannot flush a file to the disk, or lock one.
+#include "system/files.h"
+
 #include <cerrno>
 #include <fstream>
 #include <mutex>
-#include <new>
 #include <utility>
-
-#include "system/files.h"
-#include "system/process.h"
 
 namespace tightkv::detail::system {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::align_val_t kAlignment{4096};
 
 /// Streams need not set errno, though every known library's do.
 [[noreturn]] void fail_stream(const char* action, const Path& path) {
@@ -22,19 +17,6 @@ constexpr std::align_val_t kAlignment{4096};
 }
 
 }  // namespace
-
-void* map(std::size_t bytes, bool /*huge_pages*/) {
-  return ::operator new(bytes, kAlignment, std::nothrow);
-}
-
-void unmap(void* memory, std::size_t /*bytes*/) { ::operator delete(memory, kAlignment); }
-
-void discard(void* /*memory*/, std::size_t /*bytes*/) {}
-
-bool forked() { return false; }
-
-bool has_arm_dot_products() { return false; }
-bool has_arm_matrix_products() { return false; }
 
 struct InputFile::Handle {
   std::mutex mutex;
@@ -90,6 +72,35 @@ void Replacement::commit(bool /*durable*/) {
   file_->close();
   if (!*file_) fail_stream("cannot write", path_);
   fs::rename(unfinished_, path_);
+}
+
+void remove_if_abandoned(const Path& path) {
+  if (long_untouched(path)) fs::remove(path);
+}
+
+struct DirectoryLock::Handle {};
+
+DirectoryLock::DirectoryLock(const Path& /*directory*/) {}
+
+DirectoryLock::~DirectoryLock() = default;
+
+std::vector<std::string> list_names(const Path& directory) {
+  std::vector<std::string> names;
+  if (!fs::exists(directory)) return names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
+    names.push_back(entry.path().filename().string());
+  }
+  return names;
+}
+
+std::optional<FileStatus> status_of(const Path& path) {
+  std::error_code gone;  // Another process may remove a file at any moment.
+  if (!fs::is_regular_file(fs::symlink_status(path, gone))) return std::nullopt;
+  const std::uint64_t size = fs::file_size(path, gone);
+  if (gone) return std::nullopt;
+  const FileTime modified = fs::last_write_time(path, gone);
+  if (gone) return std::nullopt;
+  return FileStatus{path.filename().string(), size, modified};
 }
 
 void make_private_directory(const Path& path) {
