@@ -1,3 +1,5 @@
+// The KVCache of Cactus, as of its revision 146f878. Later revisions keep the cache in the nodes of
+// their graph instead, and have no such class to replace.
 #pragma once
 
 #include <cstdint>
@@ -85,6 +87,8 @@ class TIGHTKV_API KVCache {
   /// Writes the rows held, oldest first, to arrays of [rows_held, kv_heads, head_dim].
   void read(int layer, const MutableTensor& keys, const MutableTensor& values) const;
 
+  /// The rows held, in Cactus's number format. With int8 precision, those in compressed pages are
+  /// rounded a second time here, so their error is larger than in Cactus's own cache.
   [[nodiscard]] Int8Rows export_int8(int layer) const;
 
   [[nodiscard]] Stats stats() const { return cache_.stats(); }

@@ -29,9 +29,11 @@ struct Threads {
 /// - `key_cache`, `value_cache`: [pages, page_size, heads, dim], the last axis dense. The other
 ///   strides make a pool token-major or head-major.
 /// - `slot_mapping`: [slots]. A negative slot is skipped, and of equal slots the last wins.
-/// - `kv_cache_dtype`: "auto" for pools of floats; "fp8", "fp8_e4m3" or "fp8_e5m2" for pools of
-///   bytes, which receive x / scale, clamped and rounded to nearest even.
-/// - `k_scale`, `v_scale`: float32, one or one for each head. "auto" does not use them.
+/// - `kv_cache_dtype`: "auto" for pools of any floats, or "float16" or "bfloat16" for pools of that
+///   type; "fp8", "fp8_e4m3" or "fp8_e5m2" for pools of bytes, which receive x / scale, clamped and
+///   rounded to nearest even.
+/// - `k_scale`, `v_scale`: float32, one or one for each head, with or without a leading axis of 1.
+///   Only FP8 uses them.
 TIGHTKV_API void reshape_and_cache_flash(const Array& key, const Array& value,
                                          const MutableArray& key_cache,
                                          const MutableArray& value_cache, const Array& slot_mapping,
@@ -59,10 +61,11 @@ class TIGHTKV_API ReshapeAndCacheFlash {
 
 struct PagedAttentionOptions {
   std::string_view kv_cache_dtype = "auto";
-  std::optional<Array> k_scale{};  ///< Those of the write. FP8 pools need both.
+  /// Those of the write, or a row of them for each sequence. FP8 pools need both.
+  std::optional<Array> k_scale{};
   std::optional<Array> v_scale{};
-  std::optional<float> scale{};          ///< By default 1 / sqrt(dim).
-  std::optional<float> softcap{};        ///< A scaled logit z becomes softcap * tanh(z / softcap).
+  std::optional<float> scale{};    ///< By default 1 / sqrt(dim).
+  std::optional<float> softcap{};  ///< Unless 0, a logit z becomes softcap * tanh(z / softcap).
   std::optional<std::int64_t> window{};  ///< Tokens that a query sees, its own included.
   bool causal = true;                    ///< If not, a query sees all its sequence's tokens.
   std::span<const float> sink_logits{};  ///< [query heads]: logits that have no value.

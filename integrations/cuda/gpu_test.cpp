@@ -2,9 +2,26 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <optional>
 
 #include "engines/paged_write_case.h"
 #include "tightkv/cuda.h"
+
+namespace {
+std::optional<cudaError_t> pretended_launch;
+}
+
+// The linker sends the library's launches here.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" cudaError_t __real_cudaLaunchKernel(const void*, dim3, dim3, void**, size_t,
+                                               cudaStream_t);
+extern "C" cudaError_t __wrap_cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block,
+                                               void** arguments, size_t shared,
+                                               cudaStream_t stream) {
+  if (pretended_launch) return *pretended_launch;
+  return __real_cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace tightkv::test {
 namespace {
@@ -31,6 +48,23 @@ std::int32_t run_on_gpu(PagedWriteCase& c) {
   EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   std::copy_n(pools.get(), c.pools.size(), c.pools.begin());
   return *refusal;
+}
+
+TEST(Launch, OnlyItsOwnResultCounts) {
+  PagedWriteCase c(ops::Element::kFloat16, "fp8", false);
+  const auto a = c.arrays(c.tokens.data(), c.pools.data(), c.slots.data(), c.scales.data());
+  std::int32_t refusal = 0;
+  const auto write = [&] {
+    cuda::reshape_and_cache_flash(a.key, a.value, a.key_cache, a.value_cache, a.slot_mapping,
+                                  c.kv_cache_dtype, a.k_scale, a.v_scale, &refusal);
+  };
+  EXPECT_NE(cudaSetDevice(-1), cudaSuccess);
+  pretended_launch = cudaSuccess;
+  EXPECT_NO_THROW(write());
+  EXPECT_NE(cudaGetLastError(), cudaSuccess);
+  pretended_launch = cudaErrorLaunchOutOfResources;
+  EXPECT_THROW(write(), std::runtime_error);
+  pretended_launch.reset();
 }
 
 class Gpu : public testing::Test {

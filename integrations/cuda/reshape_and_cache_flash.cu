@@ -26,8 +26,14 @@ __global__ void write_kernel(const detail::DeviceWrite write, const std::int32_t
   }
 }
 
-void check_launch() {
-  const cudaError_t error = cudaGetLastError();
+/// Unlike <<<>>> and cudaGetLastError, this neither reports nor clears an earlier error of the
+/// caller's.
+template <class Kernel>
+void launch(Kernel* kernel, std::int64_t blocks, detail::DeviceWrite write, std::int32_t* refusal,
+            cudaStream_t stream) {
+  void* arguments[] = {&write, &refusal};
+  const cudaError_t error =
+      cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), kThreads, arguments, 0, stream);
   if (error == cudaSuccess) return;
   throw std::runtime_error(detail::message("CUDA could not launch reshape_and_cache_flash: ",
                                            cudaGetErrorString(error)));
@@ -44,11 +50,9 @@ void reshape_and_cache_flash(const ops::Array& key, const ops::Array& value,
   if (refusal == nullptr) detail::refuse("refusal is a null pointer; pass an int32 on the device");
   const detail::DeviceWrite write = detail::plan_device_write(
       {key, key_cache, k_scale}, {value, value_cache, v_scale}, slot_mapping, kv_cache_dtype);
-  check_kernel<<<1, kThreads, 0, stream>>>(write, refusal);
-  check_launch();
-  const auto blocks = std::clamp<std::int64_t>(slot_mapping.shape[0], 1, kMostBlocks);
-  write_kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(write, refusal);
-  check_launch();
+  launch(check_kernel, 1, write, refusal, stream);
+  launch(write_kernel, std::clamp<std::int64_t>(slot_mapping.shape[0], 1, kMostBlocks), write,
+         refusal, stream);
 }
 
 }  // namespace tightkv::cuda

@@ -183,6 +183,16 @@ class GraphCall {
   bool succeeded_ = false;
 };
 
+/// If a shift of the keys fails, llama.cpp decodes all the same. With no tokens, that fails too.
+void lose_unshifted_tokens(const ggml::Host& host, ggml::Graph* graph) noexcept {
+  for (const ggml::Tensor* node : std::span(host.graph_nodes(graph), host.graph_n_nodes(graph))) {
+    const Takeover::Member* member = member_of(node->src[0]);
+    if (member == nullptr || node->op != host.ops.rope) continue;
+    const std::lock_guard lock(member->owner->mutex);
+    member->owner->forget_everything();
+  }
+}
+
 }  // namespace
 
 ggml::Status compute_graph(const ggml::Host& host, Compute stock, ggml::Backend* backend,
@@ -194,6 +204,7 @@ ggml::Status compute_graph(const ggml::Host& host, Compute stock, ggml::Backend*
   return status;
 } catch (const std::exception& failure) {
   report({"this decode fails: ", explain(failure)});
+  lose_unshifted_tokens(host, graph);
   return dynamic_cast<const std::bad_alloc*>(&failure) != nullptr ? ggml::kAllocFailed
                                                                   : ggml::kFailed;
 }

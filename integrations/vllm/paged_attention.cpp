@@ -49,16 +49,19 @@ class PoolSource final : public PageSource {
     return block.queries->length != 0;
   }
 
-  [[nodiscard]] float key_factor(int head) const override { return batch_.key_factors[head]; }
+  [[nodiscard]] float key_factor(const RowBlock& block, int head) const override {
+    return batch_.key_factors[block.sequence * batch_.layer.heads + head];
+  }
 
-  void finish_values(std::span<float> sum, int head, std::int64_t token,
+  void finish_values(std::span<float> sum, const RowBlock& block, int head, std::int64_t token,
                      std::int64_t query_head) const override {
     if (std::any_of(sum.begin(), sum.end(), [](float x) { return std::isnan(x); })) {
       refuse("attention for query[", token, ", ", query_head,
              "] is NaN; check that the pools hold ",
              "finite numbers for all the tokens that seqused_k and block_table name");
     }
-    for (float& value : sum) value *= batch_.value_factors[head];
+    const float factor = batch_.value_factors[block.sequence * batch_.layer.heads + head];
+    for (float& value : sum) value *= factor;
   }
 
  private:
@@ -102,12 +105,13 @@ void ops::paged_attention(const Array& query, const Array& key_cache, const Arra
   check_apart("value_cache", value_cache, "out", out);
   check_apart("block_table", block_table, "out", out);
   AttendOptions attend{.scale = options.scale,
-                       .softcap = options.softcap,
+                       .softcap = options.softcap == 0.0F ? std::nullopt : options.softcap,
                        .sink_logits = options.sink_logits,
                        .causal = options.causal};
   if (options.lse) {
     check_destination("lse", *options.lse, {{heads, tokens}, "[query heads, tokens]"});
     check_element("lse", *options.lse, Element::kFloat32);
+    check_apart("sink_logits", flat_array(options.sink_logits), "lse", *options.lse);
     attend.lse = scratch.span<float>(tokens * heads);
   }
   const Executor executor = executor_of(threads);

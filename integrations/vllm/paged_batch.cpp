@@ -8,8 +8,9 @@ namespace tightkv::detail {
 namespace {
 
 PagedPools pools_of(Array keys, Array values, const Array& block_table,
-                    std::optional<Element> float8) {
-  check_pools(keys, values, float8);
+                    std::string_view kv_cache_dtype) {
+  check_pools(keys, values, kv_cache_dtype);
+  const std::optional<Element> float8 = float8_of(kv_cache_dtype);
   if (float8) keys.element = values.element = *float8;
   check_element("value_cache", values, keys.element);
   return {keys,
@@ -28,16 +29,21 @@ std::int64_t window_of(const ops::PagedAttentionOptions& options) {
 }
 
 std::span<float> factors_of(std::string_view name, const std::optional<Array>& scales,
-                            const Array& pool, Scratch& scratch) {
-  const std::span<float> factors = scratch.span<float>(pool.shape[2]);
+                            const Array& pool, std::int64_t sequences, Scratch& scratch) {
+  const std::int64_t heads = pool.shape[2];
+  const std::span<float> factors = scratch.span<float>(sequences * heads);
   std::fill(factors.begin(), factors.end(),
             pool.element == Element::kFloat8E4M3 ? kGatheredE4M3Factor : 1);
-  if (scales) check_scales_layout(name, *scales, pool.shape[2]);
+  if (scales) check_scales_layout(name, *scales, heads, sequences);
   if (is_float(pool.element)) return factors;
   if (!scales) refuse(name, " is missing; pass the one that the FP8 pools were written with");
-  check_scale_values(name, *scales);
-  for (std::int64_t head = 0; head < pool.shape[2]; ++head)
-    factors[head] *= scale_of(*scales, head);
+  for (std::int64_t sequence = 0; sequence < sequences; ++sequence) {
+    const Array row = scales_for(*scales, sequence);
+    check_scale_values(name, row);
+    for (std::int64_t head = 0; head < heads; ++head) {
+      factors[sequence * heads + head] *= scale_of(row, head);
+    }
+  }
   return factors;
 }
 
@@ -101,12 +107,13 @@ void check_pages(const PagedBatch& batch, std::int64_t index) {
 PagedBatch::PagedBatch(const Array& key_cache, const Array& value_cache, const Array& cu_seqlens_q,
                        const Array& seqused_k, const Array& block_table, std::int64_t tokens,
                        const ops::PagedAttentionOptions& options, Scratch& scratch)
-    : pools(pools_of(key_cache, value_cache, block_table,
-                     parse_kv_cache_dtype(options.kv_cache_dtype))),
+    : pools(pools_of(key_cache, value_cache, block_table, options.kv_cache_dtype)),
       causal(options.causal),
       sequences(sequences_of(cu_seqlens_q, seqused_k, tokens, scratch)),
-      key_factors(factors_of("k_scale", options.k_scale, pools.keys, scratch)),
-      value_factors(factors_of("v_scale", options.v_scale, pools.values, scratch)) {
+      key_factors(
+          factors_of("k_scale", options.k_scale, pools.keys, std::ssize(sequences), scratch)),
+      value_factors(
+          factors_of("v_scale", options.v_scale, pools.values, std::ssize(sequences), scratch)) {
   layer = {.heads = static_cast<int>(pools.keys.shape[2]),
            .format = pools.format,
            .window = window_of(options)};

@@ -28,7 +28,7 @@ struct PagedBatch {
   AttendedLayer layer;
   bool causal;
   std::span<PagedSequence> sequences;
-  std::span<float> key_factors;  // [heads]: a gathered key is so many times too small.
+  std::span<float> key_factors;  // [sequences, heads]: a gathered key is so many times too small.
   std::span<float> value_factors;
 };
 

@@ -29,12 +29,15 @@ class PagedWrite {
       : streams_{{{"key", "key_cache", "k_scale", key, key_cache, k_scale},
                   {"value", "value_cache", "v_scale", value, value_cache, v_scale}}},
         slot_mapping_(slot_mapping),
-        float8_(parse_kv_cache_dtype(kv_cache_dtype)),
+        float8_(float8_of(kv_cache_dtype)),
         executor_(executor_of(threads)) {
-    check_pools(key_cache, value_cache, float8_);
+    check_pools(key_cache, value_cache, kv_cache_dtype);
     check_array("slot_mapping", slot_mapping, {{kAnySize}, "[tokens]"});
     check_element("slot_mapping", slot_mapping, kIndices);
-    for (const Stream& stream : streams_) check_layout(stream);
+    for (Stream& stream : streams_) {
+      check_layout(stream);
+      stream.scales = scales_for(stream.scales);
+    }
     if (key_cache.data == value_cache.data && count_of(key_cache) != 0) {
       refuse("key_cache and value_cache are the same memory; pass a pool for each");
     }

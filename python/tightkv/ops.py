@@ -5,9 +5,10 @@ bfloat16, converted by value; a finite value that would overflow is refused. Ind
 int64. Bad arguments raise `ValueError` or `TypeError` before anything is written.
 """
 
+import functools
 import numbers
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,13 @@ def reshape_and_cache_flash(
         key_cache, value_cache: `[pages, page_size, heads, dim]`, the last axis dense. The other
             strides make a pool token-major or head-major.
         slot_mapping: `[slots]`. A negative slot is skipped, and of equal slots the last wins.
-        kv_cache_dtype: `"auto"` for pools of floats; `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"` for
-            pools of uint8 or that type, which receive `x / scale`, clamped and rounded.
+        kv_cache_dtype: `"auto"` for pools of any floats, or `"float16"` or `"bfloat16"` for pools
+            of that type; `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"` for pools of uint8 or that type,
+            which receive `x / scale`, clamped and rounded.
         k_scale, v_scale: A number, or a float32 array of one or one for each head. Only FP8 uses
             them.
     """
-    if text("kv_cache_dtype", kv_cache_dtype) == "auto":
+    if not text("kv_cache_dtype", kv_cache_dtype).startswith("fp8"):
         k_scale, v_scale = (1 if scale is None else scale for scale in (k_scale, v_scale))
     _core.reshape_and_cache_flash(
         key,
@@ -88,7 +90,8 @@ def paged_attention(
         cu_seqlens_q: `[sequences + 1]`: where each sequence's queries start, then `tokens`.
         seqused_k: `[sequences]`: the length of each. Its queries belong to its last tokens.
         block_table: `[sequences, pages]`. Entries that no query sees may hold anything.
-        scale, softcap, sink_logits: As for `Sequence.attend`.
+        k_scale, v_scale: Those of the write, or `[sequences, heads]`.
+        scale, softcap, sink_logits: As for `Sequence.attend`. A `softcap` of 0 is none.
         window: The tokens that a query sees, its own included.
         causal: If false, a query sees all its sequence's tokens.
 
@@ -119,6 +122,30 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
+def _also_in_vllms_python_order(merge: Callable[..., None]) -> Callable[..., None]:
+    def reordered(
+        output: Any,
+        prefix_output: Any,
+        prefix_lse: Any,
+        suffix_output: Any,
+        suffix_lse: Any,
+        output_lse: Any = None,
+        *more: Any,
+        **keywords: Any,
+    ) -> None:
+        parts = prefix_output, prefix_lse, suffix_output, suffix_lse
+        merge(output, output_lse, *parts, *more, **keywords)
+
+    @functools.wraps(merge)
+    def either(*arguments: Any, **keywords: Any) -> None:
+        # The second is an output of three axes in one order, and a log-sum-exp of two in the other.
+        is_vllms = len(arguments) < 2 or getattr(arguments[1], "ndim", None) == 3
+        (reordered if is_vllms else merge)(*arguments, **keywords)
+
+    return either
+
+
+@_also_in_vllms_python_order
 def merge_attn_states(
     output: Any,
     output_lse: Any,
@@ -130,6 +157,9 @@ def merge_attn_states(
     output_scale: Any = None,
 ) -> None:
     """Combines attention over two sets of tokens. A result may replace an input.
+
+    This is the order of vLLM's C++ operator. That of its Python function works too: `output_lse`
+    then follows `suffix_lse`, and may be left out.
 
     Args:
         output, prefix_output, suffix_output: Floats, `[tokens, heads, dim]`.

@@ -47,6 +47,10 @@ void check_element(std::string_view name, const Array& array, Element allowed);
 /// Refuses a last axis that is empty, or longer than a head can be.
 void check_row_length(std::string_view name, const Array& array);
 
+inline Array flat_array(std::span<const float> values) {
+  return Array::contiguous(values.data(), Element::kFloat32, {std::ssize(values)});
+}
+
 /// Whether the spans of memory of two checked arrays meet.
 bool may_overlap(const Array& a, const Array& b);
 

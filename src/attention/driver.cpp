@@ -76,7 +76,7 @@ class Driver {
       const int head = block.first_head + i;
       const int row = i * block.rows;
       Queries queries = *block.queries;
-      queries.scale *= source_.key_factor(head);
+      queries.scale *= source_.key_factor(block, head);
       std::construct_at(&heads[i],
                         HeadRows{{kernels_, queries, head, block.first_row, block.rows, scratch},
                                  {block.rows, state.width, state.reference + row, state.sum + row,
@@ -93,7 +93,8 @@ class Driver {
       for (std::int64_t row = block.first_row; row < block.first_row + block.rows; ++row, ++at) {
         const std::int64_t token = block.queries->first_token + row / group;
         const std::int64_t query_head = std::int64_t{head} * group + row % group;
-        source_.finish_values(std::span(state.out_row(at), state.width), head, token, query_head);
+        source_.finish_values(std::span(state.out_row(at), state.width), block, head, token,
+                              query_head);
         // A row that sees a token has no weight only if every logit overflowed to -infinity.
         if (state.sum[at] == 0 && source_.sees_a_token(block, row))
           refuse_overflow(token, query_head);

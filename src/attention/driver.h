@@ -35,11 +35,13 @@ class PageSource {
   [[nodiscard]] virtual bool sees_a_token(const RowBlock& block, std::int64_t row) const = 0;
 
   /// A head's keys are stored so many times too small.
-  [[nodiscard]] virtual float key_factor(int /*head*/) const { return 1; }
+  [[nodiscard]] virtual float key_factor(const RowBlock& /*block*/, int /*head*/) const {
+    return 1;
+  }
 
   /// May rescale or refuse a row's weighted sum of values, on its way to `out[token][query_head]`.
-  virtual void finish_values(std::span<float> /*sum*/, int /*head*/, std::int64_t /*token*/,
-                             std::int64_t /*query_head*/) const {}
+  virtual void finish_values(std::span<float> /*sum*/, const RowBlock& /*block*/, int /*head*/,
+                             std::int64_t /*token*/, std::int64_t /*query_head*/) const {}
 };
 
 /// Other work of the call, which changes nothing that attention reads, and shares its threads.

@@ -38,10 +38,6 @@ void check_options(const AttendOptions& options, std::int64_t tokens, std::int64
   }
 }
 
-Array flat(std::span<const float> values) {
-  return Array::contiguous(values.data(), Element::kFloat32, {std::ssize(values)});
-}
-
 /// A prompt's are many, and one thread reading them all would keep the others waiting.
 void check_queries(const Kernels& kernels, const Executor& executor, const Tensor& q) {
   constexpr std::int64_t kValuesPerTask = 1 << 16;
@@ -71,8 +67,8 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, const Executor& execu
   check_destination("out", out,
                     {{tokens, heads, format.values.dim}, "[tokens, query heads, value_dim]"});
   check_options(options, tokens, heads);
-  check_apart("sink_logits", flat(options.sink_logits), "out", array_of(out));
-  check_apart("sink_logits", flat(options.sink_logits), "lse", flat(lse_));
+  check_apart("sink_logits", flat_array(options.sink_logits), "out", array_of(out));
+  check_apart("sink_logits", flat_array(options.sink_logits), "lse", flat_array(lse_));
   check_queries(kernels, executor, q);
 
   queries_ = {q, static_cast<int>(heads / layer.heads),

@@ -39,8 +39,7 @@
 
 #include "kernels/x86_features.h"
 #elif defined(__aarch64__)
-#include <arm_neon.h>
-
+#include "kernels/arm_intrinsics.h"
 #include "system/process.h"
 #endif
 

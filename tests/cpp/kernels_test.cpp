@@ -23,6 +23,10 @@ TEST(Kernels, TokensReadBackWithinTheUsualError) {
   }
 }
 
+void round_to_sixteenths(Array& array) {
+  for (float& value : array.data) value = std::round(16 * value) / 16;
+}
+
 TEST(Kernels, AttentionMatchesFloat64) {
   constexpr std::array kDims{24, 64, 96, 128};
   constexpr std::array kTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
@@ -39,11 +43,14 @@ TEST(Kernels, AttentionMatchesFloat64) {
     const Cache cache({.layers = {layer}, .dtype = kTypes[trial % 3]});
     Sequence sequence = cache.sequence();
     Step(trial, 230, layer).attend(sequence);
+    const bool exact = layer.format == Format::kExact && layer.value_format == Format::kExact;
     for (const int tokens : {1, 17, 2}) {
       Step step(100 * trial + tokens, tokens, layer, static_cast<int>(trial % 7) + 1);
+      // The reference takes the new tokens as they are given, so they must survive being stored.
+      round_to_sixteenths(step.k);
+      round_to_sixteenths(step.v);
       const std::vector<double> expected = expected_output(sequence, layer, step);
-      EXPECT_LE(relative_error(step.attend(sequence), expected),
-                trial % 15 == 0 && trial < 20 ? 1e-5 : 0.02);
+      EXPECT_LE(relative_error(step.attend(sequence), expected), exact ? 1e-5 : 0.02);
       if (tokens == 17) sequence.evict(0.5);
     }
   }

@@ -39,11 +39,12 @@ def clean_environment():
 class Process:
     """A child whose standard error is kept."""
 
-    def __init__(self, command, **streams):
+    def __init__(self, command, environment=None, **streams):
         self.folder = tempfile.TemporaryDirectory()
         self.log = Path(self.folder.name, "stderr")
         with self.log.open("ab") as log:
-            self.child = subprocess.Popen(command, env=clean_environment(), stderr=log, **streams)
+            environment = clean_environment() | (environment or {})
+            self.child = subprocess.Popen(command, env=environment, stderr=log, **streams)
 
     def __enter__(self):
         return self
@@ -82,9 +83,9 @@ class Process:
 class Worker(Process):
     """Runs `llama_worker.py`."""
 
-    def __init__(self, *, plugin):
+    def __init__(self, *, plugin, environment=None):
         command = [sys.executable, WORKER, "plugin" if plugin else "stock"]
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        super().__init__(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def call(self, method, *arguments):
         try:

@@ -168,6 +168,13 @@ class Worker:
         self.contexts.append(Context(path, **options))
         return len(self.contexts) - 1
 
+    def fail_allocation(self, number):
+        """Calls failing_malloc.c, for the plugin's code."""
+        with open("/proc/self/maps") as maps:
+            [code] = [line for line in maps if "libggml-tightkv" in line and "r-xp" in line]
+        begin, end = (ctypes.c_size_t(int(part, 16)) for part in code.split()[0].split("-"))
+        return ctypes.CDLL(None).fail_allocation(begin, end, ctypes.c_long(number))
+
     def on_context(self, index, method, *arguments):
         return getattr(self.contexts[index], method)(*arguments)
 

@@ -12,6 +12,7 @@ from executorch.examples.models.llama.source_transformation.custom_kv_cache impo
     QuantizedCacheType,
 )
 
+from tightkv.executorch import _ring_transformation  # noqa: F401
 from tightkv.executorch._attention import replace_attention
 from tightkv.executorch._caches import QuantizedKVCache, StaticQuantizedKVCache
 

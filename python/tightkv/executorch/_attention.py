@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import tightkv
 from tightkv._core import DEFAULT_FORMAT, DEFAULT_RECENT
 from tightkv.executorch import _operator  # noqa: F401  (Defines torch.ops.tightkv.attend.)
+from tightkv.executorch._caches import window_of
 
 
 def replace_attention(
@@ -26,9 +27,15 @@ def replace_attention(
     tightkv.Cache(layers=1, kv_heads=1, head_dim=1, format=format, recent=recent)  # Checks them.
     windows = [_window_of(layer) for layer in layers]
     for layer, window in zip(layers, windows, strict=True):
-        layer.kv_cache = _NoCache(window)
-        layer.SDPA = _AppendAndAttend(format, recent, window)
+        layer.SDPA = AppendAndAttend(format, recent)
+        set_window(layer, window)
     return model
+
+
+def set_window(layer: Any, window: int) -> None:
+    """Of a layer whose attention has been replaced. 0 is none."""
+    layer.kv_cache = _NoCache(window)
+    layer.SDPA.window = window
 
 
 def _window_of(layer: Any) -> int:
@@ -37,11 +44,8 @@ def _window_of(layer: Any) -> int:
         raise ValueError(f"{name} has no cache; build the model with use_kv_cache=True")
     if layer.num_kv_shared_layers:
         raise ValueError(f"{name} is of a model whose layers share KV, which is not supported")
-    if getattr(layer.kv_cache, "sink_size", 0):
-        raise ValueError(f"{name} has attention sinks, which are not supported; use a plain window")
-    if not getattr(layer.kv_cache, "is_ring_buffer", False):
-        return 0
-    return int(layer.kv_cache.window_size)
+    # ExecuTorch's own quantized caches drop a ring, and then only the mask has the window.
+    return window_of(layer.kv_cache) or (int(layer.mask[-1].sum()) if layer.is_sliding else 0)
 
 
 class _NoCache(nn.Module):
@@ -60,10 +64,10 @@ class _NoCache(nn.Module):
         return None
 
 
-class _AppendAndAttend(nn.Module):
-    def __init__(self, format: str, recent: int, window: int) -> None:
+class AppendAndAttend(nn.Module):
+    def __init__(self, format: str, recent: int) -> None:
         super().__init__()
-        self.options = (format, recent, window)
+        self.format, self.recent, self.window = format, recent, 0
         self.register_buffer("state", torch.zeros(1, dtype=torch.int64), persistent=False)
 
     def forward(
@@ -78,5 +82,6 @@ class _AppendAndAttend(nn.Module):
     ) -> Tensor:
         """`q`, `k` and `v` are [batch, heads, tokens, dim]."""
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        out: Tensor = torch.ops.tightkv.attend(q, k, v, input_pos, self.state, *self.options)
+        options = self.format, self.recent, self.window
+        out: Tensor = torch.ops.tightkv.attend(q, k, v, input_pos, self.state, *options)
         return out.flatten(2)

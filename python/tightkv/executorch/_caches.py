@@ -7,19 +7,35 @@ being exported they emit only ExecuTorch's operators, so the program needs nothi
 from typing import Any
 
 import torch
+from executorch.examples.models.llama import attention
 from executorch.examples.models.llama.source_transformation import custom_kv_cache as stock
 from torch import Tensor
 
 from tightkv import ops
 from tightkv.executorch._step import checked_step
 
+NO_STATIC_RING = (
+    "a StaticQuantizedKVCache cannot have a sliding window; use QuantizedKVCache for such a layer"
+)
+
 
 def _in_float32(
-    update: Any, input_pos: Tensor, k: Tensor, v: Tensor, indices: Tensor | None
+    cache: Any, update: Any, input_pos: Tensor, k: Tensor, v: Tensor, indices: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Calls one of ExecuTorch's `update` methods in the only type that it is safe for."""
+    if not cache.use_custom_update_cache_op and input_pos.shape[0] == 1:
+        input_pos = input_pos + torch.arange(k.shape[2])  # Its plain path needs every position.
     keys, values = update(input_pos, k.float(), v.float(), indices)
     return _like(keys, k), _like(values, v)
+
+
+def window_of(cache: Any) -> int:
+    """0 for a cache that is no ring."""
+    if getattr(cache, "sink_size", 0):
+        raise ValueError(
+            "the cache has attention sinks, which are not supported; use a plain window"
+        )
+    return int(cache.window_size) if getattr(cache, "is_ring_buffer", False) else 0
 
 
 def _like(result: Tensor, given: Tensor) -> Tensor:
@@ -66,7 +82,7 @@ class QuantizedKVCache(stock.QuantizedKVCache):
         `return_float_values` they are the int8 codes.
         """
         if torch.compiler.is_compiling():
-            return _in_float32(super().update, input_pos, k_val, v_val, indices)
+            return _in_float32(self, super().update, input_pos, k_val, v_val, indices)
         step = checked_step(
             self.k_cache, self.use_custom_update_cache_op, input_pos, k_val, v_val, indices
         )
@@ -89,6 +105,20 @@ class QuantizedKVCache(stock.QuantizedKVCache):
             results.append(result.transpose(1, 2))
         return results[0], results[1]
 
+    @classmethod
+    def from_float(
+        cls,
+        kv_cache: Any,
+        cache_type: stock.QuantizedCacheType,
+        use_custom_update_cache_op: bool = False,
+    ) -> "QuantizedKVCache":
+        """An empty cache of the same shape, and with the same sliding window, if any."""
+        window = window_of(kv_cache)
+        cache: QuantizedKVCache = super().from_float(
+            kv_cache, cache_type, use_custom_update_cache_op
+        )
+        return QuantizedRing(cache, window) if window else cache
+
     def _quantize(self, value: Tensor) -> Any:
         """What `ops.quantize_int8` does, in operators that can be exported."""
         if not self._symmetric:
@@ -98,8 +128,54 @@ class QuantizedKVCache(stock.QuantizedKVCache):
         return codes, scales, torch.zeros_like(scales)
 
 
+class QuantizedRing(QuantizedKVCache):
+    """Of a sliding window. Like ExecuTorch's rings, it has rows for two windows."""
+
+    is_ring_buffer = True
+
+    def __init__(self, like: QuantizedKVCache, window: int) -> None:
+        batch, _, heads, dim = like.k_cache.shape
+        options = like.cache_type, like.use_custom_update_cache_op, like.return_float_values
+        super().__init__(batch, 2 * window, heads, dim, *options)
+        self.window_size = window
+        self.cache_positions_manager = attention.CachePositionsManager(2 * window)
+
+    create_causal_mask_for_ring_buffer = attention.RingKVCache.create_causal_mask_for_ring_buffer
+
+    def update(
+        self, input_pos: Tensor, k_val: Tensor, v_val: Tensor, indices: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        batch, _, tokens, _ = k_val.shape
+        capacity = self.max_context_length
+        if indices is not None:
+            raise ValueError("a sliding window chooses its own rows; pass no indices")
+        if not torch.compiler.is_compiling():
+            room = capacity - min(int(input_pos[0]), self.window_size - 1)
+            if input_pos[0] < 0 or tokens > room:
+                raise ValueError(
+                    f"{tokens} tokens at position {int(input_pos[0])} do not fit beside the window "
+                    f"of {self.window_size}; pass at most {room}, at a position of 0 or more"
+                )
+        rows = (input_pos[0] + torch.arange(tokens)) % capacity
+        if self.use_custom_update_cache_op:
+            result = super().update(
+                torch.zeros_like(input_pos), k_val, v_val, rows.repeat(batch, 1)
+            )
+        else:
+            result = super().update(rows, k_val, v_val)
+        self.cache_positions_manager.calculate_positions_and_update_indices(input_pos, tokens)
+        return result
+
+
 class StaticQuantizedKVCache(stock.StaticQuantizedKVCache):
     """int8 with fixed scales: the one given, or those that calibration finds."""
+
+    @classmethod
+    def from_float(cls, kv_cache: Any, *arguments: Any, **keywords: Any) -> Any:
+        """An empty cache of the same shape. The other arguments are those of ExecuTorch's."""
+        if window_of(kv_cache):
+            raise ValueError(NO_STATIC_RING)
+        return super().from_float(kv_cache, *arguments, **keywords)
 
     def enable_calibration(self) -> None:
         # A 16-bit record could overflow on input of another type.
@@ -116,7 +192,7 @@ class StaticQuantizedKVCache(stock.StaticQuantizedKVCache):
                 self.k_cache, self.use_custom_update_cache_op, input_pos, k_val, v_val, indices
             ).rows
             input_pos = rows[0] if indices is None else input_pos
-        return _in_float32(super().update, input_pos, k_val, v_val, indices)
+        return _in_float32(self, super().update, input_pos, k_val, v_val, indices)
 
     def _update_cache(
         self, value: Tensor, cache: Tensor, input_pos: Tensor, indices: Tensor | None = None

@@ -29,6 +29,9 @@ struct PanelDot : PanelDefaults {
   }
 };
 
+#ifdef TIGHTKV_NO_ARM_BFLOAT16
+#include "kernels/generic/panels/no_bfloat16-inl.h"
+#else
 struct BFloat16Dot : PanelDefaults {
   using Sum = Floats;
 
@@ -44,3 +47,4 @@ struct BFloat16Dot : PanelDefaults {
     return vbfdotq_laneq_f32(sum, coefficients, pairs, 3);
   }
 };
+#endif

@@ -24,14 +24,14 @@ class TimeLimit {
   template <class Work>
   auto run(Work work) {
     if (stalled()) give_up();
-    std::packaged_task<decltype(work())()> task(std::move(work));
-    auto result = task.get_future();
-    const auto running = std::make_shared<bool>();
-    std::thread thread([task = std::move(task), running]() mutable { task(); });
+    // If no thread starts, the task must outlive its future: breaking a promise takes memory.
+    const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+    auto result = task->get_future();
+    std::thread thread([task] { (*task)(); });
     if (result.wait_for(timeout_) != std::future_status::ready) {
       thread.detach();
       const std::lock_guard lock(mutex_);
-      abandoned_ = running;
+      abandoned_ = task;
       give_up();
     }
     thread.join();

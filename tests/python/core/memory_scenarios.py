@@ -54,6 +54,18 @@ def exhaustion():
     return result | {"after": [seq.length(), cache.stats().bytes]}
 
 
+def growing_prompt():
+    cache = tightkv.Cache(layers=1, kv_heads=1, head_dim=64, threads=1)
+    store, seq = tightkv.PrefixStore(cache), cache.sequence()
+    tokens, ids = np.ones((64, 1, 64), np.float16), np.arange(32_000)
+    start = status("VmRSS")
+    for end in range(64, len(ids), 64):
+        seq.append(0, tokens, tokens)
+        store.put(ids[:end], seq)
+    seq.close()
+    return {"bytes": store.stats().bytes, "resident": status("VmRSS") - start}
+
+
 def forked_worker():
     seq = tightkv.Cache(layers=1, kv_heads=8, head_dim=128, threads=2).sequence()
     tokens = np.ones((500, 8, 128), np.float16)

@@ -109,6 +109,12 @@ def test_running_out_of_memory_changes_nothing():
 
 
 @linux_only
+def test_a_store_in_memory_holds_what_it_reports_after_many_puts():
+    sizes = in_fresh_process("growing_prompt")
+    assert sizes["resident"] < sizes["bytes"] + (8 << 20)
+
+
+@linux_only
 def test_a_forked_process_goes_on_without_its_parents_threads():
     assert in_fresh_process("forked_worker") == {"exit_code": 0}
 

@@ -116,6 +116,28 @@ def test_options(isa, options):
     assert error(batch.attend(**options), batch.expected(**options)[0]) < 1e-5
 
 
+def test_vllms_own_spellings_are_accepted():
+    batch = Batch(RAGGED, "bfloat16")
+    assert np.array_equal(batch.attend(kv_cache_dtype="bfloat16", softcap=0), batch.attend())
+    with pytest.raises(ValueError, match="kv_cache_dtype asks for float16"):
+        batch.attend(kv_cache_dtype="float16")
+
+    batch = Batch(RAGGED, "fp8")
+    k_scale, v_scale = (torch.tensor(batch.arguments[name]) for name in ("k_scale", "v_scale"))
+    spelt = {"k_scale": k_scale.expand(len(RAGGED), 2), "v_scale": v_scale.view(1, 1)}
+    assert np.array_equal(batch.attend(**spelt), batch.attend())
+    with pytest.raises(ValueError, match="k_scale has 2 rows; pass one, or one for each of the 6"):
+        batch.attend(k_scale=torch.ones(2, 2))
+
+
+def test_each_sequence_may_have_scales_of_its_own():
+    batch = Batch([(2, 30), (3, 100)], "fp8")
+    factors = np.float32([[1], [3]])
+    scales = {name: factors * batch.arguments[name] for name in ("k_scale", "v_scale")}
+    batch.tokens[1] = [3 * side for side in batch.tokens[1]]
+    assert error(batch.attend(**scales), batch.expected()[0]) < 1e-5
+
+
 def test_pages_that_left_the_window_are_never_read():
     batch = Batch([(3, 100)])
     table = batch.arguments["block_table"]
@@ -177,6 +199,21 @@ def test_a_prefix_and_a_suffix_merge_into_attention_over_both(isa):
     ops.merge_attn_states(*prefix, *prefix, *suffix)
     for merged, expected in zip(prefix, batch.expected(), strict=True):
         assert error(merged, expected) < 1e-5
+
+
+def test_merging_takes_the_order_of_vllms_python_function_too():
+    (a, b), (a_lse, b_lse) = normal(0, 2, 5, 3, 8), normal(1, 2, 3, 5)
+    outs, lses = np.zeros((5, *a.shape), np.float32), np.zeros((3, *a_lse.shape), np.float32)
+    ops.merge_attn_states(outs[0], lses[0], a, a_lse, b, b_lse)
+    ops.merge_attn_states(outs[1], a, a_lse, b, b_lse, lses[1], 5)
+    ops.merge_attn_states(outs[2], a, a_lse, b, b_lse, output_lse=lses[2])
+    ops.merge_attn_states(outs[3], a, a_lse, b, b_lse)
+    ops.merge_attn_states(
+        output=outs[4], prefix_output=a, prefix_lse=a_lse, suffix_output=b, suffix_lse=b_lse
+    )
+    assert outs[0].all()
+    assert (outs == outs[0]).all()
+    assert (lses == lses[0]).all()
 
 
 @pytest.mark.parametrize("empty", [np.inf, -np.inf])

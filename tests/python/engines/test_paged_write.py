@@ -174,3 +174,14 @@ def test_copy_blocks_refuses_bad_input_before_copying(pairs, layers, message):
     with pytest.raises(ValueError, match=message):
         ops.copy_blocks([key_cache], [pool(torch.half)[1:]] * layers, pairs)
     assert torch.equal(key_cache, before)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", torch.float16), ("fp8", torch.uint8)])
+def test_vllms_names_and_shapes_of_scales_are_accepted(name, dtype):
+    tokens, pools = torch.randn(2, 3, 2, 8), torch.zeros(2, 2, 1, 4, 2, 8, dtype=dtype)
+    scales = torch.tensor([[0.5]]), torch.tensor([[0.25, 2]])
+    plain = name if name == "fp8" else "auto"
+    ops.reshape_and_cache_flash(*tokens, *pools[0], [0, 1, 3], name, *scales)
+    ops.reshape_and_cache_flash(*tokens, *pools[1], [0, 1, 3], plain, 0.5, [0.25, 2])
+    assert pools[0].any()
+    assert torch.equal(*pools)

@@ -231,6 +231,17 @@ def test_a_hundred_sequences_share_one_prefix():
     assert error(sharing[-1].read(1, 1)[1], k[:, 1]) < 0.13
 
 
+def test_a_store_in_memory_counts_a_shared_page_once():
+    cache = toy_cache(format="exact")
+    store, seq = PrefixStore(cache), cache.sequence()
+    for length in range(100, 501, 100):
+        run(seq, IDS[:length])
+        store.put(IDS[:length], seq)
+        store.put(IDS[:length], seq, whole=True)
+    seq.close()
+    assert cache.stats().bytes < store.stats().bytes < 1.2 * cache.stats().bytes
+
+
 def test_a_store_in_memory_gives_its_pages_back_and_hits_outlive_it():
     cache, store = stocked(None)
     hit = store.get(IDS)

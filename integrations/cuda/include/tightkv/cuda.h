@@ -15,8 +15,10 @@ enum Refusal : std::int32_t {
   kScaleNotPositive = 2,
 };
 
-/// Queues `ops::reshape_and_cache_flash` on `stream`, for arrays in device memory. With "auto" the
-/// pools must have the tokens' own type, and slots must be distinct.
+/// Queues `ops::reshape_and_cache_flash` on `stream`, for arrays in device memory. Pools of floats
+/// must have the tokens' own type, and slots must be distinct.
+///
+/// The caller selects the device, with cudaSetDevice. It must be that of the stream and the arrays.
 ///
 /// Bad types and shapes throw std::invalid_argument, and a failed launch std::runtime_error. Slots
 /// and scales are checked on the device, so that the host never waits: `refusal`, in device memory,

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ pytest.importorskip("executorch", reason="ExecuTorch is not installed; .ci/engin
 
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
+from executorch.examples.models.llama.source_transformation import custom_kv_cache as stock
 from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
 from executorch.extension.pybindings import portable_lib  # noqa: F401
@@ -20,12 +22,18 @@ from executorch.runtime import Runtime
 import public_surface
 from examples_in_docs import blocks, for_executorch
 from reference import error, normal
-from tightkv.executorch import QuantizedCacheType, QuantizedKVCache, replace_attention
+from tightkv.executorch import (
+    QuantizedCacheType,
+    QuantizedKVCache,
+    StaticQuantizedKVCache,
+    replace_attention,
+)
 
 CONTEXT = 256
 TEXT = torch.randint(64, (2, CONTEXT), generator=torch.Generator().manual_seed(0))
 # (start, end): a prefill that seals pages, decoding, a rollback, and a restart at position 0.
 CALLS = [(0, 150), (150, 151), (151, 152), (152, 200), (190, 191), (0, 3), (3, 4)]
+AROUND_THE_RING = [(0, 90), (90, 91), (91, 190), (190, 250), (250, 251)]
 
 
 class Llama(torch.nn.Module):
@@ -35,14 +43,14 @@ class Llama(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         sizes = {"dim": 128, "hidden_dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
-        options = {"use_kv_cache": True, "enable_dynamic_shape": True, **sizes, **changes}
+        options = {"use_kv_cache": True, "enable_dynamic_shape": True, **sizes}
+        options |= {"layer_types": ["full_attention", "sliding_attention"], **changes}
         self.model = construct_transformer(
             ModelArgs(
                 vocab_size=64,
                 max_batch_size=2,
                 max_seq_len=CONTEXT,
                 max_context_len=CONTEXT,
-                layer_types=["full_attention", "sliding_attention"],
                 sliding_window=100,
                 **options,
             )
@@ -173,12 +181,53 @@ def test_a_16_bit_quantized_cache_exports_to_the_stock_runtime(tmp_path, cache_t
 
 
 @pytest.mark.parametrize("block", list(filter(for_executorch, blocks("docs/engines.md", "python"))))
-def test_the_manuals_examples_give_a_model_that_runs(block):
+def test_the_manuals_examples_export_a_prefill_and_keep_the_window(kernels, tmp_path, block):
     llama = Llama()
-    del llama.model.layers[1]  # ExecuTorch's quantized caches have no window.
-    expected = copy.deepcopy(llama)(*inputs(0, 20))
     exec(block, {"model": llama.model})
-    assert error(llama(*inputs(0, 20)), expected) < 0.05
+    shapes = ({1: torch.export.Dim("tokens", max=100)}, None)
+    runtime = load(export(copy.deepcopy(llama), inputs(0, 5), tmp_path / "llama.pte", shapes))
+    for start, end in AROUND_THE_RING:
+        for model in (llama, runtime):
+            assert error(model(*inputs(start, end)), uncached_logits(end)) < 0.05
+
+
+def quantize(llama, cache=QuantizedKVCache, custom=False):
+    for layer in llama.model.layers:
+        layer.attention.kv_cache = cache.from_float(
+            layer.attention.kv_cache, QuantizedCacheType.AffineAsymmetric, custom
+        )
+
+
+def give_window(llama):
+    stock.replace_kv_cache_with_ring_kv_cache(llama.model, [0, 100])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sliding", "changes"),
+    [
+        (torch.float32, True, [quantize, replace_attention]),
+        (torch.float32, True, [partial(quantize, cache=stock.QuantizedKVCache), replace_attention]),
+        (torch.float16, True, [partial(quantize, custom=True)]),
+        (torch.float16, False, [quantize, give_window]),
+        (torch.float32, False, [replace_attention, give_window]),
+    ],
+)
+def test_a_window_survives_any_order_of_transformations(dtype, sliding, changes):
+    llama = Llama(**({} if sliding else {"layer_types": None})).to(dtype)
+    for change in changes:
+        change(llama)
+    for start, end in AROUND_THE_RING:
+        assert error(llama(*inputs(start, end)).float(), uncached_logits(end)) < 0.05
+
+
+def test_what_a_ring_cannot_do_is_refused():
+    llama = Llama()
+    with pytest.raises(ValueError, match="cannot have a sliding window"):
+        StaticQuantizedKVCache.from_float(llama.model.layers[1].attention.kv_cache)
+    quantize(llama)
+    llama(*inputs(0, 100))
+    with pytest.raises(ValueError, match="pass at most 101"):
+        llama(*inputs(100, 202))
 
 
 def test_the_public_surface_is_the_recorded_one():
