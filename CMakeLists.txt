@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(tightkv VERSION 0.1.0 LANGUAGES CXX)
+project(tightkv VERSION 0.2.0 LANGUAGES CXX)  # The Python package reads its version here too.
 
 option(TIGHTKV_PYTHON "Build the Python extension" OFF)
 option(TIGHTKV_TESTS "Build the C++ tests" OFF)
@@ -62,6 +62,16 @@ else()
 endif()
 add_library(tightkv_core OBJECT ${sources})
 tightkv_internal(tightkv_core)
+
+# Code that handles settings and file names takes next to no time, but much space.
+if(NOT CMAKE_UNITY_BUILD)
+  file(GLOB cold_sources src/storage/container.cpp src/storage/json.cpp src/storage/settings*.cpp
+    src/storage/versions.cpp src/storage/prefix/directory*.cpp src/storage/prefix/*store.cpp
+    src/storage/prefix/backend_storage.cpp src/storage/save_and_load.cpp src/storage/snapshot_*.cpp
+    src/c_api/options.cpp src/c_api/storage.cpp src/cache/config.cpp src/system/files.cpp
+    src/system/*/files.cpp)
+  set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+endif()
 
 # With CMAKE_UNITY_BUILD, each folder but the kernels' is compiled as one file, which is faster.
 set_target_properties(tightkv_core PROPERTIES UNITY_BUILD_MODE GROUP)

@@ -10,7 +10,7 @@ export PATH := $(PATH):$(BIN)
 
 CPP_FILES = $(shell git ls-files '*.h' '*.c' '*.cpp' '*.cu')
 CONFIGURE := cmake -G Ninja -DCMAKE_BUILD_TYPE=Release $(CMAKE_FLAGS)
-EDITABLE := --editable '.[dev]' --config-settings wheel.cmake=false
+EDITABLE := --editable '.[dev]' --config-settings wheel.cmake=false --config-settings wheel.py-api=py3
 
 LLAMA_RELEASE := 0.3.38
 LLAMA := .venv/llama-cpp-python-$(LLAMA_RELEASE)
@@ -22,8 +22,8 @@ unexport MODEL
 export GGUF_FILE := $(or $(value MODEL),$(GRANITE))
 GGUF := $(if $(value MODEL),check-model,$(GRANITE))
 
-.PHONY: demo test test-arm test-sanitized bench bench-llama-cpp quality lint format build \
-	build-tests check-model clean
+.PHONY: demo test test-arm test-sanitized bench bench-llama-cpp quality lint reference format \
+	build build-tests check-model clean
 
 demo: $(GGUF) build $(LLAMA)
 	$(BIN)/python examples/demo.py $(ARGS) -- "$$GGUF_FILE"
@@ -32,9 +32,10 @@ test: build-tests $(LLAMA)
 	ctest --test-dir build/native --output-on-failure
 	$(BIN)/python -m pytest -q
 
-# Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest. Emulation is slow, so the stress
-# tests are short, and the newest instruction set runs only those of the kernels.
-test-arm: preset-arm
+# Needs Debian's g++-aarch64-linux-gnu, clang, qemu-user and googletest. Emulation is slow, so the
+# stress tests are short, and the newest instruction set runs only those of the kernels. Clang only
+# builds the library.
+test-arm: preset-arm preset-arm-clang
 	TIGHTKV_STRESS_STEPS=750 GTEST_FILTER='-*OutOfMemory*' ctest --test-dir build/arm --verbose
 	TIGHTKV_ISA=neon_i8mm qemu-aarch64 -cpu max,sve=off,pauth=off -L /usr/aarch64-linux-gnu \
 		build/arm/tests/cpp/tightkv_tests --gtest_brief=1 --gtest_filter='Kernels.*:ManyRows.*:Skipping.*'
@@ -66,8 +67,13 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	cmake --preset tidy
-	run-clang-tidy -quiet -j $(JOBS) -p build/tidy '^(?!.*/nanobind/)'
+	.ci/tidy
+
+# Needs doxygen. Open build/reference/index.html, or cpp/index.html there for C and C++.
+reference: build
+	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/reference \
+		tightkv tightkv.ops tightkv.transformers tightkv.llama_cpp
+	doxygen docs/Doxyfile
 
 format: .venv/ready
 	clang-format -i $(CPP_FILES)

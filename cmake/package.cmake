@@ -4,13 +4,14 @@ include(GNUInstallDirs)
 
 set_source_files_properties(src/c_api/library.cpp PROPERTIES
   COMPILE_DEFINITIONS TIGHTKV_VERSION="${PROJECT_VERSION}")
-# Before 1.0, a minor version may change the C++ ABI.
+# The C ABI is stable, so the name that programs load stays that of the first release.
 set_target_properties(tightkv PROPERTIES
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  SOVERSION 0.1
   DEFINE_SYMBOL "")
 if(BUILD_SHARED_LIBS AND NOT APPLE)
-  target_link_options(tightkv PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+  target_link_options(tightkv PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
+    LINKER:--gc-sections)
   set_property(TARGET tightkv APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
 endif()
 
@@ -26,7 +27,7 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tightkv)
 install(EXPORT tightkv-targets NAMESPACE tightkv:: DESTINATION ${package_dir})
 configure_package_config_file(cmake/tightkv-config.cmake.in tightkv-config.cmake
   INSTALL_DESTINATION ${package_dir})
-write_basic_package_version_file(tightkv-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(tightkv-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES
   ${PROJECT_BINARY_DIR}/tightkv-config.cmake ${PROJECT_BINARY_DIR}/tightkv-config-version.cmake
   DESTINATION ${package_dir})

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +21,7 @@ from tightkv._measure.output import plain_console, table
 from tightkv._measure.pass_code import PASS_CODE, first_sentence, make_prompt
 from tightkv._measure.timing import Stopwatch
 from tightkv.transformers import TightCache
+from tightkv.transformers._keyword import passing
 
 CHUNK = 512
 DECODE_STEPS = 64
@@ -58,7 +58,7 @@ def run(
     bar: Progress,
 ) -> Run:
     def next_token(ids: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = model(ids, past_key_values=cache, logits_to_keep=1).logits
+        logits: torch.Tensor = model(ids, **passing(cache), logits_to_keep=1).logits
         return logits.argmax(dim=-1)
 
     with Stopwatch() as reading:
@@ -90,8 +90,6 @@ def main() -> int:
     parser.add_argument("--format", default="int4")
     arguments = parser.parse_args()
 
-    # Newer releases of Transformers prefer the keyword `cache`, which older ones do not know.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     console = plain_console()
     if not console.is_terminal:
         transformers.logging.disable_progress_bar()

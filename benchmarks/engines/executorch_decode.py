@@ -8,6 +8,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from executorch.examples.models.llama.attention import AttentionMHA
@@ -35,7 +36,7 @@ CAPACITY = SHAPE.tokens + 64  # Leaves room for the steps that are timed.
 # Their source transformations, as their export script chains them.
 CUSTOM = [custom_kv_cache.replace_kv_cache_with_custom_kv_cache, sdpa.replace_sdpa_with_custom_op]
 QUANTIZED = [*CUSTOM, custom_kv_cache.replace_kv_cache_with_quantized_kv_cache]
-VARIANTS = {
+VARIANTS: dict[str, list[Any]] = {
     "ExecuTorch int8, quantized attention": [*QUANTIZED, sdpa.replace_sdpa_with_quantized_sdpa],
     "ExecuTorch int8, float attention": QUANTIZED,
     "ExecuTorch float32": CUSTOM,
@@ -46,7 +47,7 @@ VARIANTS = {
 class Step(torch.nn.Module):
     """A Llama attention layer without its projections."""
 
-    def __init__(self, transformations: list) -> None:
+    def __init__(self, transformations: list[Any]) -> None:
         super().__init__()
         args = ModelArgs(
             dim=SHAPE.heads * SHAPE.dim,
@@ -63,7 +64,7 @@ class Step(torch.nn.Module):
 
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, input_pos: torch.Tensor
-    ) -> torch.Tensor:
+    ) -> Any:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         k, v = self.layer.kv_cache.update(input_pos, k, v)
         return self.layer.SDPA(input_pos, q, k, v, 1, q.shape[2], None)
@@ -105,7 +106,7 @@ def contestant(name: str, work: Workload, path: Path) -> Contestant:
     *step, _ = inputs(name, work, last, last + 1)
     positions = [iter(torch.arange(last, CAPACITY).split(1)) for _ in methods]
 
-    def run(copy: int) -> torch.Tensor:
+    def run(copy: int) -> Any:
         return methods[copy].execute((*step, next(positions[copy])))[0]
 
     return Contestant(name, run, size, len(methods), work.error(run(0).view(work.q.shape)))

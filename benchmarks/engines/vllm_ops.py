@@ -29,7 +29,8 @@ def time_write(kv_cache_dtype: str) -> None:
     ours, theirs = new_pools(16_384, fp8), new_pools(16_384, fp8)
 
     def write(copy: int) -> None:
-        ops.reshape_and_cache_flash(*tokens, *ours[copy], slots, kv_cache_dtype, SCALE, SCALE)
+        (key, value), (keys, values) = tokens, ours[copy]
+        ops.reshape_and_cache_flash(key, value, keys, values, slots, kv_cache_dtype, SCALE, SCALE)
 
     def stored(rows: torch.Tensor) -> torch.Tensor:
         if not fp8:
@@ -58,13 +59,15 @@ def paged(work: Workload, kv_cache_dtype: str, head_major: bool) -> Contestant:
     table = torch.randperm(length // PAGE, dtype=torch.int32)
     slots = (table[:, None] * PAGE + torch.arange(PAGE)).flatten()
     storage = (kv_cache_dtype, SCALE, SCALE)
-    for pool in pools:
-        ops.reshape_and_cache_flash(work.k, work.v, *pool, slots, *storage)
+    for keys, values in pools:
+        ops.reshape_and_cache_flash(work.k, work.v, keys, values, slots, *storage)
     query = work.q.bfloat16()
     batch = (torch.tensor([0, len(query)]), torch.tensor([length]), table[None])
 
     def run(copy: int) -> torch.Tensor:
-        return ops.paged_attention(query, *pools[copy], *batch, *storage)
+        keys, values = pools[copy]
+        out: torch.Tensor = ops.paged_attention(query, keys, values, *batch, *storage)
+        return out
 
     name = "tightkv " + kv_cache_dtype.replace("auto", "bfloat16")
     name += ", head-major" if head_major else ", token-major"

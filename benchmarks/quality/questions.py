@@ -12,7 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 # Each question is followed by its right answers, of which a reply must contain one.
-QUESTIONS = {
+QUESTIONS: dict[str, list[tuple[str, ...]]] = {
     "licence": [
         ("Which version of the licence is this?", "2.0"),
         ("In which month and year was the licence published?", "January 2004"),

@@ -4,6 +4,7 @@ Its queries are scaled by the inverse, so it computes the same. Only a cache can
 """
 
 import argparse
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -12,7 +13,7 @@ LARGEST_FACTOR = 30
 
 
 @torch.no_grad()
-def skew(attention: torch.nn.Module) -> None:
+def skew(attention: Any) -> None:
     width, group = attention.head_dim, attention.num_key_value_groups
     heads = attention.k_proj.out_features // width
     pairs = LARGEST_FACTOR ** torch.empty(heads, width // 2).uniform_(-1, 1)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from tightkv._measure.timing import Contestant, Result, Stopwatch, race, summari
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 7
-LARGE = {"layers": 32, "kv_heads": 8, "head_dim": 128, "format": "int4"}
+LARGE: dict[str, Any] = {"layers": 32, "kv_heads": 8, "head_dim": 128, "format": "int4"}
 
 
 def race_loads(case: str, loads: dict[str, Callable[[], object]], size: int) -> list[Result]:
@@ -64,7 +65,7 @@ def prompt(arguments: argparse.Namespace, folder: Path) -> None:
         store = ModelStore(model, url, format="int4")
         store.put(tokens, store._cache.load(folder / "prompt"))
         print(f"{name}: a hit has {store.get(tokens).length():,} tokens")
-        calls[name] = lambda store=store: store.get(tokens)
+        calls[name] = partial(store.get, tokens)
     calls["file"] = lambda: store._cache.load(folder / "prompt")
     calls["file, by TightCache.load"] = lambda: TightCache.load(model, folder / "prompt")
     plain_console().print(times_table([computed, *race_loads(case, calls, size)]))

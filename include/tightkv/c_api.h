@@ -29,7 +29,7 @@ typedef enum tkv_status {
 /// The message of this thread's latest failure, valid until its next one. Never null.
 TIGHTKV_API const char* tkv_last_error(void);
 
-/// Such as "0.1.0".
+/// The version of the library that is loaded, as "major.minor.patch".
 TIGHTKV_API const char* tkv_version(void);
 
 /// The instruction set that new caches use. The name is never freed.
@@ -58,6 +58,7 @@ typedef struct tkv_tensor {
   int64_t strides[3];
 } tkv_tensor;
 
+/// Describes a dense array whose last axis is `dim`. It reads and copies nothing.
 TIGHTKV_API tkv_tensor tkv_contiguous(const void* data, tkv_dtype dtype, int64_t tokens,
                                       int64_t heads, int64_t dim);
 
@@ -163,12 +164,15 @@ typedef struct tkv_stats {
 typedef struct tkv_cache tkv_cache;
 typedef struct tkv_sequence tkv_sequence;
 
-/// The options are copied; the contexts of their callbacks must outlive the cache's sequences.
+/// Makes a cache. The options are copied, but the contexts of their callbacks must outlive the
+/// cache's sequences.
 TIGHTKV_API tkv_status tkv_cache_create(const tkv_cache_options* options, tkv_cache** cache);
 
-/// Its sequences stay usable. Destroying null does nothing, for every kind of handle.
+/// Frees the handle. The cache's sequences stay usable. Destroying null does nothing, for every
+/// kind of handle.
 TIGHTKV_API void tkv_cache_destroy(tkv_cache* cache);
 
+/// Reports the memory that the cache's sequences hold. Start `stats` from TKV_STATS_INIT.
 TIGHTKV_API tkv_status tkv_cache_stats(const tkv_cache* cache, tkv_stats* stats);
 
 /// Appends and attends for `count` sequences, whose tokens are concatenated, `lengths[i]` each.
@@ -178,8 +182,13 @@ TIGHTKV_API tkv_status tkv_cache_attend(const tkv_cache* cache, int32_t layer,
                                         const tkv_tensor* v, const tkv_tensor* out,
                                         const tkv_attend_options* options);
 
+/// Makes an empty sequence, which the caller destroys.
 TIGHTKV_API tkv_status tkv_sequence_create(const tkv_cache* cache, tkv_sequence** sequence);
+
+/// Makes an independent sequence that shares this one's pages. The caller destroys it.
 TIGHTKV_API tkv_status tkv_sequence_fork(const tkv_sequence* sequence, tkv_sequence** fork);
+
+/// Frees the sequence, and every page that nothing else shares.
 TIGHTKV_API void tkv_sequence_destroy(tkv_sequence* sequence);
 
 /// Stores `k` and `v`, and attends causally. If both are null, the queries belong to the last
@@ -189,9 +198,13 @@ TIGHTKV_API tkv_status tkv_sequence_attend(tkv_sequence* sequence, int32_t layer
                                            const tkv_tensor* v, const tkv_tensor* out,
                                            const tkv_attend_options* options);
 
+/// Stores `k` and `v`, [tokens, kv_heads, dim], without attending. Layers may be filled in any
+/// order.
 TIGHTKV_API tkv_status tkv_sequence_append(tkv_sequence* sequence, int32_t layer,
                                            const tkv_tensor* k, const tkv_tensor* v);
 
+/// Sets `length` to the number of tokens that the layer has seen, evicted or not. That is its next
+/// position.
 TIGHTKV_API tkv_status tkv_sequence_length(const tkv_sequence* sequence, int32_t layer,
                                            int64_t* length);
 
@@ -213,33 +226,51 @@ TIGHTKV_API tkv_status tkv_sequence_scores(const tkv_sequence* sequence, int32_t
                                            int32_t head, size_t capacity, float* scores,
                                            size_t* count);
 
+/// Cuts every longer layer to `length` tokens. A layer with a window can go back 64 tokens from the
+/// greatest length that it has had, and may refuse to go further.
 TIGHTKV_API tkv_status tkv_sequence_truncate(tkv_sequence* sequence, int64_t length);
+
+/// Truncates to `tokens` below the length of the longest layer.
 TIGHTKV_API tkv_status tkv_sequence_rollback(tkv_sequence* sequence, int64_t tokens);
 
+/// Drops positions `start` to `stop - 1` in every layer and head. With `close_gap`, later tokens
+/// move down and the length falls. That needs a RoPE, or `no_rope`, on every layer.
 TIGHTKV_API tkv_status tkv_sequence_remove(tkv_sequence* sequence, int64_t start, int64_t stop,
                                            bool close_gap);
 
+/// Keeps only these positions in one head, and frees the rest.
 TIGHTKV_API tkv_status tkv_sequence_retain(tkv_sequence* sequence, int32_t layer, int32_t head,
                                            const int64_t* positions, size_t count);
 
+/// Sets the positions, present or future, that neither eviction nor a budget drops.
 TIGHTKV_API tkv_status tkv_sequence_protect(tkv_sequence* sequence, const int64_t* positions,
                                             size_t count);
 
-/// `share` may be TKV_DEFAULT.
+/// Keeps the fraction `keep` of the tokens held, by the policy's scores. `share` may be
+/// TKV_DEFAULT.
 TIGHTKV_API tkv_status tkv_sequence_evict(tkv_sequence* sequence, double keep, tkv_share share);
 
 /// Evicts by the caller's scores: one entry for each KV head of each layer, layer after layer.
 TIGHTKV_API tkv_status tkv_sequence_evict_by(tkv_sequence* sequence, double keep, tkv_share share,
                                              const tkv_floats* scores, size_t count);
 
+/// Writes a snapshot. Whatever happens meanwhile, `path` holds its old contents or the whole
+/// snapshot.
 TIGHTKV_API tkv_status tkv_sequence_save(const tkv_sequence* sequence, const char* path);
+
+/// Makes a sequence that goes on exactly as the saved one would. A file that is damaged, or comes
+/// from a cache with other settings, gives TKV_BAD_SNAPSHOT.
 TIGHTKV_API tkv_status tkv_cache_load(const tkv_cache* cache, const char* path,
                                       tkv_sequence** sequence);
 
-/// The snapshot is the caller's to free, with `tkv_bytes_free`.
+/// Writes a snapshot to memory, which the caller frees with `tkv_bytes_free`.
 TIGHTKV_API tkv_status tkv_sequence_to_bytes(const tkv_sequence* sequence, void** bytes,
                                              size_t* size);
+
+/// Frees what `tkv_sequence_to_bytes` returned. Null does nothing.
 TIGHTKV_API void tkv_bytes_free(void* bytes);
+
+/// The same as `tkv_cache_load`, from memory.
 TIGHTKV_API tkv_status tkv_cache_from_bytes(const tkv_cache* cache, const void* bytes, size_t size,
                                             tkv_sequence** sequence);
 
@@ -269,31 +300,49 @@ typedef struct tkv_prefix_stats {
 /// See prefix_store.h. `options`, `salt`, `stored` and `pinned` may be null.
 typedef struct tkv_prefix_store tkv_prefix_store;
 
+/// Makes a store in memory or in a directory. A directory needs a cache with an identity.
 TIGHTKV_API tkv_status tkv_prefix_store_create(const tkv_cache* cache,
                                                const tkv_prefix_store_options* options,
                                                tkv_prefix_store** store);
+
+/// Frees the handle. A store in memory gives its pages back, and a directory keeps its files.
 TIGHTKV_API void tkv_prefix_store_destroy(tkv_prefix_store* store);
 
+/// Stores as many of `tokens` as every layer of `sequence` has seen, and sets `stored` to how many
+/// can now be found. It stores nothing of a sequence that has been evicted from.
 TIGHTKV_API tkv_status tkv_prefix_store_put(tkv_prefix_store* store, const int64_t* tokens,
                                             size_t token_count, const char* salt,
                                             const tkv_sequence* sequence, int64_t* stored);
+
+/// Makes a sequence of the longest stored prefix, to within 64 tokens and short of the last one. It
+/// is empty after a miss, and the caller destroys it in any case.
 TIGHTKV_API tkv_status tkv_prefix_store_get(tkv_prefix_store* store, const int64_t* tokens,
                                             size_t token_count, const char* salt,
                                             tkv_sequence** sequence);
 
+/// Stores a sequence of exactly these tokens as it is, evicted or not, with its policy's state.
 TIGHTKV_API tkv_status tkv_prefix_store_put_whole(tkv_prefix_store* store, const int64_t* tokens,
                                                   size_t token_count, const char* salt,
                                                   const tkv_sequence* sequence, int64_t* stored);
+
+/// Makes a sequence of what was stored whole under exactly these tokens, or else an empty one.
 TIGHTKV_API tkv_status tkv_prefix_store_get_whole(tkv_prefix_store* store, const int64_t* tokens,
                                                   size_t token_count, const char* salt,
                                                   tkv_sequence** sequence);
 
+/// Keeps what is now stored of `tokens`, whatever the limit, and sets `pinned` to how many that is.
 TIGHTKV_API tkv_status tkv_prefix_store_pin(tkv_prefix_store* store, const int64_t* tokens,
                                             size_t token_count, const char* salt, int64_t* pinned);
+
+/// Undoes `tkv_prefix_store_pin` for the same tokens and salt.
 TIGHTKV_API tkv_status tkv_prefix_store_unpin(tkv_prefix_store* store, const int64_t* tokens,
                                               size_t token_count, const char* salt);
 
+/// Drops every entry that is not pinned.
 TIGHTKV_API tkv_status tkv_prefix_store_clear(tkv_prefix_store* store);
+
+/// Reports this handle's hits and misses, and the bytes of the whole store. Start `stats` from
+/// TKV_PREFIX_STATS_INIT.
 TIGHTKV_API tkv_status tkv_prefix_store_stats(tkv_prefix_store* store, tkv_prefix_stats* stats);
 
 #ifdef __cplusplus

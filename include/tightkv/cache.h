@@ -82,7 +82,8 @@ class TIGHTKV_API Sequence {
   /// An independent sequence that shares this one's pages.
   [[nodiscard]] Sequence fork() const;
 
-  /// Cuts every longer layer to `length`. Going back by 64 tokens or fewer always works.
+  /// Cuts every longer layer to `length`. A layer with a window can go back 64 tokens from the
+  /// greatest length that it has had, and may refuse to go further.
   void truncate(std::int64_t length);
 
   /// Truncates to `tokens` below the longest layer.

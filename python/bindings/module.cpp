@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "formats/format.h"
 #include "formats/page.h"
+#include "tightkv/c_api.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
 
@@ -18,6 +19,7 @@ NB_MODULE(_core, module) {
              "The instruction set that new caches use. The variable TIGHTKV_ISA forces one.");
   module.def("supported_isas", &tightkv::supported_isas,
              "The instruction sets that this CPU can run, fastest first.");
+  module.attr("VERSION") = tkv_version();
   nanobind::list formats;
   for (const auto& format : tightkv::detail::kFormats) formats.append(format.name);
   module.attr("FORMATS") = nanobind::tuple(formats);

@@ -1,6 +1,6 @@
 """A paged, quantized KV cache that attends straight from its compressed pages."""
 
-from tightkv import ops
+from tightkv import _core, ops
 from tightkv._cache import Cache, Stats
 from tightkv._core import CacheFull, SnapshotError, isa, supported_isas
 from tightkv._options import Policy, Rope
@@ -8,7 +8,7 @@ from tightkv._policy_function import LayerTokens
 from tightkv._prefix_store import PrefixStats, PrefixStore, StoreWarning
 from tightkv._sequence import Sequence
 
-__version__ = "0.1.0"
+__version__ = _core.VERSION
 
 __all__ = [
     "Cache",

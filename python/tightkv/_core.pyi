@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from tightkv._core_ops import *  # noqa: F403
 
+VERSION: str
 FORMATS: tuple[str, ...]
 DEFAULT_FORMAT: str
 DEFAULT_RECENT: int

@@ -123,7 +123,11 @@ class Sequence:
         return Sequence(self._cache, self._native.fork())
 
     def truncate(self, length: int) -> None:
-        """Cuts every longer layer to `length`. Going back by 64 tokens or fewer always works."""
+        """Cuts every longer layer to `length`.
+
+        A layer with a window can go back 64 tokens from the greatest length that it has had, and
+        may refuse to go further. Evicted tokens stay evicted, and compressed ones stay compressed.
+        """
         self._native.truncate(whole("length", length, 64))
 
     def rollback(self, n: int) -> None:

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 import public_surface
@@ -8,6 +10,14 @@ from signatures import extends
 @pytest.mark.parametrize("surface", ["c", "commands", "cpp", "llama_cpp", "python", "transformers"])
 def test_the_public_surface_is_the_recorded_one(surface):
     public_surface.check(surface)
+
+
+@pytest.mark.parametrize("header", ["c_api.h", "c_ops.h"])
+def test_every_c_function_has_a_comment(header):
+    lines = (public_surface.ROOT / "include/tightkv" / header).read_text().splitlines()
+    pairs = [pair for pair in itertools.pairwise(lines) if pair[1].startswith("TIGHTKV_API")]
+    assert pairs
+    assert [line for above, line in pairs if not above.startswith("///")] == []
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Index:
         return _text(self._run("pin", name, " ".join(keys)).split())
 
     def state(self) -> tuple[int, str]:
-        """The bytes counted, and where the scan for uncounted entries goes on, if there may be any."""
+        """The bytes counted, and where the scan for more entries goes on, if it is not over."""
         total, position = self._run("state")
         return max(total, 0), position.decode()
 
@@ -62,7 +62,7 @@ class Index:
         """Braces keep a script's keys in one slot of a cluster."""
         return f"{{tightkv}}:{name}" if self._server.is_cluster else f"tightkv:{name}"
 
-    def _run(self, operation: str, *arguments: str | int) -> Any:
+    def _run(self, operation: str, *arguments: object) -> Any:
         keys = map(self._key, _NAMES)
         return self._server.client.eval(_SCRIPT, len(_NAMES), *keys, operation, *arguments)
 

@@ -44,7 +44,7 @@ class Server:
         try:
             parts = urlsplit(url)
             if "@" not in parts.path + parts.query + parts.fragment:
-                self._first_node = redis.Redis.from_url(
+                self._first_node: Any = redis.Redis.from_url(
                     self._url, retry=Retry(NoBackoff(), 0), **self._options
                 )
                 self.address = parts.netloc.rpartition("@")[2] + parts.path

@@ -187,7 +187,7 @@ def test_a_replica_takes_over_from_the_node_in_the_url():
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_tls_checks_the_name_of_the_host(tmp_path):
     certificate, key, port = tmp_path / "certificate", tmp_path / "key", redis_server.free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost".split()
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     request += ["-addext", "subjectAltName=DNS:localhost", "-out", certificate, "-keyout", key]
     subprocess.run(request, check=True, capture_output=True)
     options = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key]

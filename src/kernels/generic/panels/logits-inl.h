@@ -99,6 +99,7 @@ class PanelLogits {
       SealedLogits logit_of = sealed(vector, Floats{});
       dots[0] = logit_of.anchor_dot;
       for (int slot = 0; slot < kPageTokens; ++slot) {
+        // A slot that is not in use may hold any number.
         logit_of.anchor_dot = dots[page.anchor_of(slot) % kMaxAnchors];
         logits[slot] = logit_of(slot);
       }
