@@ -22,27 +22,39 @@ class Stats:
     reserved_bytes: int
     """Address space that the pool has taken to hold them."""
     sequences: int
+    """How many are open."""
 
 
 class Cache:
     """A KV cache for one model. Settings that take a list take one value per layer.
 
     Args:
-        kv_heads, head_dim, value_dim: The shapes; `value_dim` defaults to `head_dim`.
-        format, value_format: How older tokens are stored: "exact", "int8", "int4", "int3", "int2".
-        dtype: The type of exact tokens: "float16", "bfloat16" or "float32".
-        recent: At least this many newest tokens stay exact, and no policy evicts them.
-        sinks: The first tokens stay exact and visible for good: 4, or 0 on a layer with a window.
-        window: A query sees this many last tokens, its own included, plus the sinks.
+        layers: The number of layers that store keys and values.
+        kv_heads: The number of KV heads in a layer.
+        head_dim: The channels of a key.
+        value_dim: The channels of a value; by default `head_dim`.
+        format: How older tokens are stored: "exact", "int8", "int4", "int3" or "int2".
+        value_format: Another format for the values; by default `format`.
+        dtype: The type of exact tokens: "float16", "bfloat16" or "float32". Input that overflows
+            it is refused.
+        recent: At least this many of the newest tokens stay exact, and no policy evicts them.
+        sinks: This many first tokens stay exact and visible for good. The default is 4, or 0 on a
+            layer with a window.
+        window: A query sees this many last tokens, its own included, and the sinks. Older pages
+            are freed.
         policy: What scores tokens for eviction: a name, a `Policy` or a function. With none,
-            `evict` uses "keydiff".
-        budget: Tokens per head to evict down to, on average over the layers without a window.
-        rope: The model's rotary embedding, for what needs it. Keys and queries arrive rotated.
-        shift_sinks: Attention places the sinks just before the window.
-        threads: By default OpenMP's count.
-        max_bytes: A call that would take `stats().bytes` above it raises `CacheFull`.
-        identity: Names the model.
-        skip_values: Values that get next to no weight are not read; their page's anchor stands in.
+            nothing is tracked, and `evict` uses "keydiff".
+        budget: The cache evicts by itself, down to this many tokens a head, on average over the
+            layers without a window.
+        rope: The model's rotary embedding, for the features that move tokens or queries. Keys and
+            queries always arrive rotated.
+        shift_sinks: With `window` and `rope`, attention places the sinks just before the window,
+            so that a stream can go on past the model's trained length.
+        threads: By default OpenMP's count, or without OpenMP one for each core.
+        max_bytes: A call that would leave `stats().bytes` above it raises `CacheFull`.
+        identity: Names the model. Snapshots and prefix stores never mix identities.
+        skip_values: Values that get next to no weight are not read, and their page's mean stands
+            in. Which ones those are depends a little on the number of threads and on the CPU.
     """
 
     def __init__(
@@ -76,7 +88,7 @@ class Cache:
             self._native.score_by(scorer)
 
     def sequence(self) -> Sequence:
-        """A new, empty sequence."""
+        """A new, empty sequence. It may outlive the cache's variable."""
         return Sequence(self._native, self._native.sequence())
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
@@ -172,4 +184,5 @@ class Cache:
         )
 
     def stats(self) -> Stats:
+        """The memory that the cache's sequences hold."""
         return Stats(*self._native.stats())

@@ -39,7 +39,8 @@ class PrefixStore:
     miss, never an exception or a wrong answer.
 
     Args:
-        url: None for the cache's own memory, a directory, or "redis://host:port/0".
+        url: None for the cache's own memory, a directory, or "redis://host:port/0" for a server
+            or any node of a cluster.
         max_bytes: Beyond this, the least recently used prefixes are dropped, tail first.
         timeout: In seconds. A call starts no transfer after this long, and waits no longer for one.
     """
@@ -92,6 +93,7 @@ class PrefixStore:
         return self._native.pin(ids, _convert.text("salt", salt))
 
     def unpin(self, token_ids: ArrayLike, *, salt: str = "") -> None:
+        """Undoes `pin`. The entries then count as just used."""
         self._native.unpin(_convert.integers("token_ids", token_ids), _convert.text("salt", salt))
 
     def clear(self) -> None:
@@ -99,6 +101,7 @@ class PrefixStore:
         self._native.clear()
 
     def stats(self) -> PrefixStats:
+        """This object's hits and misses, and the bytes of the whole store."""
         return PrefixStats(*self._native.stats())
 
 

@@ -83,7 +83,10 @@ class Sequence:
     ) -> Any:
         """Stores `k` and `v`, and attends causally. The output has the kind and type of `q`.
 
-        Without `k` and `v`, the queries belong to the last tokens appended, and nothing changes.
+        The call's own tokens are attended before any of them is compressed or evicted. Without `k`
+        and `v`, the queries belong to the last tokens appended, and nothing changes; that is
+        refused if their window has been freed.
+
         `scale` defaults to `head_dim ** -0.5`. `softcap` turns a scaled logit z into
         `softcap * tanh(z / softcap)`. `sink_logits`, one per query head, join the softmax and have
         no value. `return_lse` adds the log-sum-exp, as float32 `[tokens, heads]`.
@@ -114,7 +117,7 @@ class Sequence:
     def read_range(self, layer: int, start: int, k: Any = None, v: Any = None) -> None:
         """Fills `k`, `v` or both, `[tokens, kv_heads, dim]`, from position `start` on.
 
-        Every head must hold those positions.
+        Every head must hold those positions. Numbers are clamped to the range of the array's type.
         """
         self._native.read_range(whole("layer", layer), whole("start", start, 64), k, v)
 
@@ -143,7 +146,7 @@ class Sequence:
         self._native.remove(whole("start", start, 64), whole("stop", stop, 64), bool(close_gap))
 
     def retain(self, layer: int, head: int, positions: ArrayLike) -> None:
-        """Keeps only these positions in one head, and frees the rest."""
+        """Keeps only these positions in one head, whatever `sinks` and `recent` say."""
         self._native.retain(
             whole("layer", layer), whole("head", head), _convert.positions(positions)
         )

@@ -89,7 +89,8 @@ class TightCache(Cache):
     def sequences(self) -> tuple[tightkv.Sequence, ...]:
         """Each row's sequence, without its padding, to read, protect or thin.
 
-        Any call on the model or the cache may replace them, so do not hold on to them.
+        Any call on the model or the cache may replace them, so do not hold on to them. Asking for
+        them drops the checkpoints that let the cache go back past a window.
         """
         batch = self._batch
         batch.checkpoints = []  # They would bring back what the caller changes.
@@ -115,8 +116,8 @@ class TightCache(Cache):
     def remove(self, start: int, stop: int) -> None:
         """Drops tokens `start` to `stop - 1` of every row, and moves the later ones down.
 
-        Those are not read again, so they still bear the influence of what was dropped. Afterwards,
-        give `generate` the conversation without these tokens.
+        The positions count padding. The later tokens are not read again, so they still bear the
+        influence of what was dropped. Afterwards, give `generate` the conversation without it.
         """
         batch = self._batch
         with batch.lock:
@@ -128,7 +129,7 @@ class TightCache(Cache):
             batch.start_from(replace(rows, history=np.delete(rows.history, np.s_[start:stop], 1)))
 
     def stats(self) -> tightkv.Stats:
-        """The memory of the pages held by all rows, and by any forks of this cache."""
+        """The memory of the pages of all rows, forks and checkpoints, without recurrent states."""
         return self._batch.core.stats()
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -132,6 +132,7 @@ class Context:
         return context
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a snapshot for `Context.load`, with the text and the system prompt."""
         opening = None if self._opening is None else self._opening.text
         save_context(self.cache, Notes(opening, self._chat.system), path)
 
@@ -153,6 +154,7 @@ class Context:
         return self._answer(prompt, self._fork_for(prompt), keywords)
 
     def stats(self) -> tightkv.Stats:
+        """The memory of its `TightCache`, which is the attribute `cache`."""
         return self.cache.stats()
 
     def _set_up(

@@ -19,9 +19,9 @@ void mark_used(const fs::path& directory, const Keys& keys, DirectoryIndex& inde
   // A tenth of a microsecond is the finest that some file systems keep.
   constexpr std::chrono::duration<std::int64_t, std::ratio<1, 10'000'000>> kTick(1);
   system::FileTime time = system::FileTime::clock::now() - std::ssize(keys) * kTick;
-  for (auto key = keys.rbegin(); key != keys.rend(); ++key) {
-    system::set_modified(entry_file(directory, *key), time += kTick);
-    index.note_use(*key, time);
+  for (std::size_t i = keys.size(); i-- > 0;) {
+    system::set_modified(entry_file(directory, keys[i]), time += kTick);
+    index.note_use(keys[i], time);
   }
 }
 

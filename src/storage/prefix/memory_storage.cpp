@@ -54,8 +54,8 @@ class MemoryStorage final : public PartStorage {
   void touch(StoreCall& call, std::span<const Part> parts) override {
     const std::lock_guard lock(mutex_);
     const Found used = entries_of(*call.prefix, parts);
-    for (auto entry = used.rbegin(); entry != used.rend(); ++entry) {
-      if ((*entry)->pins == 0) unpinned_.splice(unpinned_.begin(), unpinned_, *entry);
+    for (std::size_t i = used.size(); i-- > 0;) {
+      if (used[i]->pins == 0) unpinned_.splice(unpinned_.begin(), unpinned_, used[i]);
     }
   }
 
@@ -67,8 +67,8 @@ class MemoryStorage final : public PartStorage {
       if (entry->pins++ == 0) pinned_.splice(pinned_.begin(), unpinned_, entry);
     }
     const Found before = std::exchange(pin->second, std::move(now));
-    for (auto entry = before.rbegin(); entry != before.rend(); ++entry) {
-      if (--(*entry)->pins == 0) unpinned_.splice(unpinned_.begin(), pinned_, *entry);
+    for (std::size_t i = before.size(); i-- > 0;) {
+      if (--before[i]->pins == 0) unpinned_.splice(unpinned_.begin(), pinned_, before[i]);
     }
     if (pin->second.empty()) pins_.erase(pin);
   }
