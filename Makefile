@@ -72,7 +72,7 @@ lint: .venv/ready
 # Needs doxygen. Open build/reference/index.html, or cpp/index.html there for C and C++.
 reference: build
 	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/reference \
-		tightkv tightkv.ops tightkv.transformers tightkv.llama_cpp
+		tightkv tightkv.transformers tightkv.llama_cpp
 	doxygen docs/Doxyfile
 
 format: .venv/ready

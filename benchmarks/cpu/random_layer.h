@@ -26,12 +26,12 @@ class RandomLayer {
   static constexpr int kHeads = 32;
   static constexpr int kKvHeads = 8;
 
-  RandomLayer(tightkv::CacheOptions options, int tokens, int queries)
+  RandomLayer(const tightkv::CacheOptions& options, int tokens, int queries)
       : dim_(options.layers[0].head_dim),
         queries_(queries),
         numbers_(static_cast<std::size_t>(std::max(tokens * kKvHeads, queries * kHeads)) * dim_),
         out_(static_cast<std::size_t>(queries) * kHeads * dim_),
-        sequence_(tightkv::Cache(std::move(options)).sequence()) {
+        sequence_(tightkv::Cache(options).sequence()) {
     std::mt19937 generator(0);
     std::normal_distribution<float> normal;
     for (float& number : numbers_) number = normal(generator);
