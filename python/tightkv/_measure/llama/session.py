@@ -117,7 +117,8 @@ class Session:
         return tokens
 
     def resident_bytes(self) -> int:
-        return psutil.Process().memory_info().rss
+        """Without the weights, which the processes share and the system may page in and out."""
+        return psutil.Process().memory_full_info().uss
 
     def reserve_state(self) -> None:
         """Makes room for `save_state`, so that saving takes no page faults."""
