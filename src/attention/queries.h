@@ -16,13 +16,15 @@ struct Queries {
   float scale = 1;
   float softcap = 0;  // 0 for none.
   Mask mask{};
-  std::int64_t length = 0;       // Of the sequence, with these tokens.
-  std::int64_t first_token = 0;  // Where they start among all the call's tokens.
+  std::int64_t length = 0;        // Of the sequence, with these tokens.
+  std::int64_t first_token = 0;   // Where they start among all the call's tokens.
+  const Sight* sights = nullptr;  // [tokens], in place of the mask; neither end may fall.
 
   [[nodiscard]] std::int64_t tokens() const { return tensor.shape[0]; }
   [[nodiscard]] std::int64_t rows() const { return tokens() * group; }
 
   [[nodiscard]] Sight sight(std::int64_t row) const {
+    if (sights != nullptr) return sights[row / group];
     return mask.sight(length - tokens() + row / group, length - tokens(), length);
   }
 

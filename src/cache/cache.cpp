@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "cache/sights.h"
 #include "cache/state.h"
 #include "cache/steps.h"
 #include "common/errors.h"
@@ -51,7 +52,16 @@ Sequence Cache::sequence() const {
 void Cache::attend(int layer, std::span<Sequence* const> sequences, const Tensor& q,
                    const Tensor& k, const Tensor& v, std::span<const std::int64_t> lengths,
                    const MutableTensor& out, const AttendOptions& options) const {
-  const auto& cache = Access::state(*this);
+  detail::append_and_attend_within(*this, layer, sequences, q, k, v, lengths, {}, out, options);
+}
+
+void detail::append_and_attend_within(const Cache& owner, int layer,
+                                      std::span<Sequence* const> sequences, const Tensor& q,
+                                      const Tensor& k, const Tensor& v,
+                                      std::span<const std::int64_t> lengths,
+                                      std::span<const Sight> sights, const MutableTensor& out,
+                                      const AttendOptions& options) {
+  const auto& cache = Access::state(owner);
   if (lengths.size() != sequences.size()) {
     refuse("there are ", sequences.size(), " sequences but ", lengths.size(),
            " lengths; pass one for each");
@@ -67,7 +77,8 @@ void Cache::attend(int layer, std::span<Sequence* const> sequences, const Tensor
   }
   const BatchLock lock(states, scratch);
   for (const SequenceState* state : states) state->check_open();
-  append_and_attend(*cache, states, lengths, layer, q, {k, v}, out, options);
+  append_and_attend(*cache, states, lengths, layer, q, {k, v}, out, options,
+                    sights.empty() ? nullptr : sights.data());
 }
 
 Stats Cache::stats() const {

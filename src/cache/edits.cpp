@@ -1,11 +1,11 @@
 #include "cache/edits.h"
 
-#include "cache/config.h"
 #include "cache/eviction.h"
-#include "cache/moved_keys.h"
 #include "cache/one_layer.h"
 #include "common/errors.h"
 #include "lanes/cut.h"
+#include "lanes/repack.h"
+#include "lanes/seal.h"
 
 namespace tightkv::detail {
 namespace {
@@ -36,7 +36,28 @@ void remove_in(Transaction& transaction, SequenceState& sequence, int layer, Pos
   sequence.cache->policy.close_gap(ref, range);
 }
 
+/// Packs the short pages that hold or border on `range`, unless memory is too short even for that.
+void pack_near(const LayerRef& ref, const PositionRange& range) try {
+  Transaction transaction(ref.runtime.pool);
+  for (Lane& lane : ref.layer.lanes) {
+    repack(transaction, ref, lane,
+           {page_reaching(lane, range.start), pages_before(lane, range.stop)});
+  }
+  transaction.commit();
+} catch (const std::exception&) {
+  // The pages are right as they are, and the next edit beside them packs them.
+}
+
 }  // namespace
+
+void settle_layer(const LayerRef& ref) {
+  {
+    Transaction transaction(ref.runtime.pool);
+    seal_stragglers(transaction, ref);
+    transaction.commit();
+  }
+  pack_near(ref, {0, ref.layer.length});
+}
 
 void truncate_layers(SequenceState& sequence, std::int64_t length) {
   Pool& pool = sequence.cache->runtime.pool;
@@ -60,11 +81,16 @@ void truncate_layers(SequenceState& sequence, std::int64_t length) {
 void remove_range(SequenceState& sequence, const PositionRange& range, bool closing) {
   check_within("remove", range, sequence.length());
   Pool& pool = sequence.cache->runtime.pool;
-  Transaction transaction(pool);
-  for (int layer = 0; layer < std::ssize(sequence.layers); ++layer) {
-    remove_in(transaction, sequence, layer, range, closing);
+  {
+    Transaction transaction(pool);
+    for (int layer = 0; layer < std::ssize(sequence.layers); ++layer) {
+      remove_in(transaction, sequence, layer, range, closing);
+    }
+    transaction.commit();
   }
-  transaction.commit();
+  for (int layer = 0; range.size() != 0 && layer < std::ssize(sequence.layers); ++layer) {
+    pack_near(sequence.layer(layer), {range.start, range.start + 1});
+  }
   if (closing) {
     std::vector<std::int64_t>& positions = sequence.protected_positions;
     std::erase_if(positions, [&](std::int64_t at) { return at >= range.start && at < range.stop; });
@@ -78,36 +104,13 @@ void remove_from_layer(Sequence& sequence, int layer, std::int64_t start, std::i
   const LockedSequence self(sequence);
   const LayerRef ref = self->layer(layer);
   check_within("remove", {start, stop}, ref.layer.length);
-  Transaction transaction(ref.runtime.pool);
-  remove_in(transaction, *self, layer, {start, stop}, closing);
-  transaction.commit();
-  ref.runtime.pool.trim();
-}
-
-void adopt_rope(const Cache& cache, int layer, const Rope& rope) {
-  CacheState& state = *Access::state(cache);
-  const LayerConfig& config = state.config(layer);
-  check_rope(rope, config.format.keys.dim, message(" of layer ", layer));
-  if (config.rope) {
-    if (config.rope->inv_freq == rope.inv_freq && config.rope->interleaved == rope.interleaved)
-      return;
-    refuse("layer ", layer, " already has another rope, of ", config.rope->inv_freq.size(),
-           " frequencies, by which keys may have moved; make a new cache for this one");
+  {
+    Transaction transaction(ref.runtime.pool);
+    remove_in(transaction, *self, layer, {start, stop}, closing);
+    transaction.commit();
   }
-  Rope copy = rope;
-  state.layers[layer].rope = rope;
-  state.options.layers[layer].rope = std::move(copy);
-}
-
-void turn_keys(Sequence& sequence, int layer, std::int64_t start, std::int64_t stop,
-               std::int64_t by) {
-  const LockedSequence self(sequence);
-  const LayerRef ref = self->layer(layer);
-  check_within("turn keys", {start, stop}, ref.layer.length);
-  check_rope_known("turn_keys", ref, layer);
-  Transaction transaction(ref.runtime.pool);
-  turn_range(transaction, ref, {start, stop}, by);
-  transaction.commit();
+  if (start != stop) pack_near(ref, {start, start + 1});
+  ref.runtime.pool.trim();
 }
 
 }  // namespace tightkv::detail

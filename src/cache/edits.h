@@ -11,4 +11,7 @@ void truncate_layers(SequenceState& sequence, std::int64_t length);
 
 void remove_range(SequenceState& sequence, const PositionRange& range, bool closing);
 
+/// Seals the layer's old open pages, wherever they are, and packs its short ones.
+void settle_layer(const LayerRef& ref);
+
 }  // namespace tightkv::detail

@@ -22,7 +22,7 @@ struct CacheState {
   /// Those of a sequence that has seen nothing.
   [[nodiscard]] std::vector<Layer> empty_layers() const;
 
-  CacheOptions options;  // These two change only in `adopt_rope`.
+  CacheOptions options;  // These two change only in `set_rope`.
   std::vector<LayerConfig> layers;
   ActivePolicy policy;
   Runtime runtime;

@@ -4,6 +4,7 @@
 #include "attention/request.h"
 #include "cache/eviction.h"
 #include "cache/one_layer.h"
+#include "cache/sights.h"
 #include "common/errors.h"
 #include "lanes/attend.h"
 #include "lanes/cut.h"
@@ -88,10 +89,13 @@ AttentionRequest request_for(const CacheState& cache, const LayerConfig& config,
           scratch};
 }
 
-/// The request's queries belong to the last `tokens` tokens of the layer.
-void attend_newest(const LayerRef& ref, const AttentionRequest& request, std::int64_t tokens) {
+/// The request's queries belong to the last `tokens` tokens of the layer, unless `sights` say what
+/// they see.
+void attend_newest(const LayerRef& ref, const AttentionRequest& request, std::int64_t tokens,
+                   const Sight* sights = nullptr) {
   const Layer* const layer = &ref.layer;
-  const Queries queries = request.queries(0, tokens, layer->length);
+  Queries queries = request.queries(0, tokens, layer->length);
+  queries.sights = sights;
   attend_lanes(ref.runtime, ref.config, {&layer, 1}, {&queries, 1}, request.output());
   request.deliver();
 }
@@ -117,7 +121,7 @@ void append_tokens(SequenceState& sequence, int layer, const NewTokens& tokens) 
 void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequences,
                        std::span<const std::int64_t> lengths, int layer, const Tensor& q,
                        const NewTokens& tokens, const MutableTensor& out,
-                       const AttendOptions& options) {
+                       const AttendOptions& options, const Sight* sights) {
   const LayerConfig& config = cache.config(layer);
   check_lengths(lengths, q.shape[0]);
   check_tokens(config, tokens, q.shape[0]);
@@ -137,6 +141,7 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
     const LayerRef ref = sequences[i]->layer(layer);
     layers[i] = &ref.layer;
     queries[i] = request.queries(first, lengths[i], ref.layer.length + lengths[i]);
+    if (sights != nullptr) queries[i].sights = sights + first;
     if (lengths[i] == 0) continue;
     write_slice(transaction, ref, tokens, first, lengths[i]);
     cache.policy.observe(ref, queries[i]);
@@ -173,6 +178,16 @@ void attend_only(SequenceState& sequence, int layer, const Tensor& q, const Muta
            kRollbackReach, " queries");
   }
   attend_newest(ref, request, count);
+}
+
+void attend_within(const Sequence& sequence, int layer, const Tensor& q,
+                   std::span<const Sight> sights, const MutableTensor& out,
+                   const AttendOptions& options) {
+  const LockedSequence self(sequence);
+  const LayerRef ref = self->layer(layer);
+  Scratch scratch;
+  attend_newest(ref, request_for(*self->cache, ref.config, q, out, options, scratch), q.shape[0],
+                sights.data());
 }
 
 void attend_without_storing(const Sequence& sequence, int layer, const Tensor& q, const Tensor& k,

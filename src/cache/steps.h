@@ -16,11 +16,11 @@ struct NewTokens {
 
 void append_tokens(SequenceState& sequence, int layer, const NewTokens& tokens);
 
-/// `lengths` has an entry for each sequence.
+/// `lengths` has an entry for each sequence, and `sights`, unless it is null, for each query.
 void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequences,
                        std::span<const std::int64_t> lengths, int layer, const Tensor& q,
                        const NewTokens& tokens, const MutableTensor& out,
-                       const AttendOptions& options);
+                       const AttendOptions& options, const Sight* sights = nullptr);
 
 void attend_only(SequenceState& sequence, int layer, const Tensor& q, const MutableTensor& out,
                  const AttendOptions& options);

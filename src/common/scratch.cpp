@@ -54,12 +54,12 @@ struct Scratch::Stack {
   std::size_t used = 0;
 };
 
-Scratch::Scratch() {
+Scratch::Stack& Scratch::of_this_thread() {
   thread_local Stack stack;
-  stack_ = &stack;
-  chunk_ = stack.chunk;
-  used_ = stack.used;
+  return stack;
 }
+
+Scratch::Scratch() : stack_(&of_this_thread()), chunk_(stack_->chunk), used_(stack_->used) {}
 
 Scratch::~Scratch() {
   for (std::size_t i = chunk_; i <= stack_->chunk && i < stack_->chunks.size(); ++i) {
@@ -93,5 +93,13 @@ void* Scratch::take_bytes(std::size_t bytes) {
   allow(array, bytes);
   return array;
 }
+
+ScratchReserve::ScratchReserve(std::size_t bytes) : stack_(std::make_unique<Scratch::Stack>()) {
+  lend_to([&] { Scratch().take<std::byte>(bytes); });
+}
+
+ScratchReserve::~ScratchReserve() = default;
+
+void ScratchReserve::swap_with_thread() { std::swap(*stack_, Scratch::of_this_thread()); }
 
 }  // namespace tightkv::detail

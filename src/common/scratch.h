@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <span>
 #include <type_traits>
 
@@ -37,13 +38,39 @@ class Scratch {
   }
 
  private:
+  friend class ScratchReserve;
   struct Stack;
+
+  static Stack& of_this_thread();
 
   void* take_bytes(std::size_t bytes);
 
   Stack* stack_;
   std::size_t chunk_;  // Where the top of the stack was on entry.
   std::size_t used_;
+};
+
+/// Memory set aside for work that must not fail when the system has none left.
+class ScratchReserve {
+ public:
+  explicit ScratchReserve(std::size_t bytes);
+  ~ScratchReserve();
+
+  /// Calls `work`, whose Scratches on this thread take from the reserve.
+  template <class Work>
+  void lend_to(const Work& work) {
+    struct Loan {
+      ScratchReserve& reserve;
+      ~Loan() { reserve.swap_with_thread(); }
+    } const loan{*this};
+    swap_with_thread();
+    work();
+  }
+
+ private:
+  void swap_with_thread();
+
+  std::unique_ptr<Scratch::Stack> stack_;
 };
 
 }  // namespace tightkv::detail

@@ -29,23 +29,42 @@ struct SideFormat {
   }
 };
 
+/// How far a page's tokens may be rounded. All but the first keep a value from being rounded twice.
+enum class Precision : std::uint8_t {
+  kFormat,     // To the lane's format.
+  kEightBits,  // No further, since they may have been rounded before they came.
+  kFloats,     // Not at all: the page is never sealed.
+};
+
 struct LaneFormat {
   SideFormat keys;
   SideFormat values;
   DType dtype = DType::kFloat16;
 
   [[nodiscard]] bool seals() const { return keys.bits != 0 || values.bits != 0; }
+
+  /// That of the lane's pages of this precision, once they are sealed.
+  [[nodiscard]] LaneFormat at(Precision precision) const {
+    if (precision != Precision::kEightBits) return *this;
+    const auto widened = [](const SideFormat& side) {
+      return side.bits == 0 ? side : SideFormat{side.dim, side.width, 8, 0};
+    };
+    return {widened(keys), widened(values), dtype};
+  }
 };
 
 /// A lane's entry for one page. Entries that share the bytes, in one lane or in several, may each
 /// see other slots of them, at other positions.
 struct Page {
   std::byte* data = nullptr;
-  std::uint64_t gaps = 0;  // Unless `listed`: bit i is set if position `first` + i is missing.
+  // Bit i is set if position `first` + i is missing. If `listed`, it is set if slot i is a hole,
+  // which only the copies of lanes/gather.h have.
+  std::uint64_t gaps = 0;
   std::int32_t first = 0;  // Positions of the first and last token.
   std::int32_t last = 0;
   std::int32_t shift = 0;  // Added to the positions that are stored, if `listed`.
   std::int32_t turn = 0;   // The keys count as embedded so many positions later than they were.
+  float stretch = 1;       // The keys' rotary channels count as so many times as large.
   std::uint8_t start = 0;  // The tokens are in `count` slots from this one on.
   std::uint8_t count = 0;
   std::uint8_t capacity = kPageTokens;  // A multiple of kCapacityStep; 64 when sealed.
@@ -53,8 +72,11 @@ struct Page {
   bool listed = false;                  // Positions are stored, instead of running from `first`.
   bool balanced = false;                // Sealed keys have a balance; see formats/balance.h.
   std::uint8_t homes = 0;               // Tokens of the first so many anchors were encoded twice.
+  Precision precision = Precision::kFormat;
 
   [[nodiscard]] bool sealed() const { return anchors != 0; }
+  [[nodiscard]] bool may_seal() const { return !sealed() && precision != Precision::kFloats; }
+  [[nodiscard]] std::uint64_t holes() const { return listed ? gaps : 0; }
 
   /// The slot after the last token's.
   [[nodiscard]] int stop() const { return start + count; }
@@ -92,7 +114,7 @@ class PageLayout {
   /// Whether two pages of a lane have the same layout.
   static bool same(const Page& a, const Page& b) {
     return a.capacity == b.capacity && a.anchors == b.anchors && a.listed == b.listed &&
-           a.balanced == b.balanced;
+           a.balanced == b.balanced && a.precision == b.precision;
   }
 
   std::size_t bytes = 0;
@@ -107,6 +129,7 @@ class PageLayout {
 
   Side place(const SideFormat& format, DType dtype, const Page& page) {
     Side side{page.sealed() ? format.bits : 0, format.width, 0, 0, 0, 0, 0};
+    if (side.bits != 0 && page.precision == Precision::kEightBits) side.bits = 8;
     const std::size_t cells = std::size_t{page.capacity} * format.width;
     if (side.bits != 0) {
       side.scales = place(sizeof(std::uint16_t) * kPageTokens);

@@ -47,6 +47,21 @@ struct EncodeOptions {
   const float* feedback = nullptr;  // From `factor_moments`, for query-aware rounding.
 };
 
+/// Float16 rows whose lowest `planes` bits carry a record. Row r has the bits from r * `planes` on
+/// of each column of the record, counting down that column's 16-bit words.
+struct MarkedRows {
+  int count = 0;
+  int dim = 0;
+  int width = 0;
+  int planes = 0;                   // 0, 1, 2 or 4.
+  std::uint16_t* halves = nullptr;  // [count][width]
+  std::uint16_t* record = nullptr;  // [count * planes / 16, rounded up][width]
+  std::uint32_t* digest = nullptr;  // [width / 2]: the rows' other bits are mixed into it.
+};
+
+/// Keeps the angles of `turn_keys_apart` within 1e-5 radians.
+inline constexpr std::int64_t kMostTurnApart = 1 << 13;
+
 enum class Reduction : std::uint8_t { kSum, kMax };
 
 struct Kernels {
@@ -75,8 +90,31 @@ struct Kernels {
   /// they are stored, without the page's `turn`.
   void (*decode)(const PageView& page, Side side, float* rows);
 
+  /// Fills `to.halves` and `to.digest` from floats, [count][width], clamped to float16's range.
+  void (*round_rows)(const float* from, const MarkedRows& to);
+
+  /// Writes each of the rows, with its part of the record, to where `rows` says, unless that is
+  /// null.
+  void (*hide_record)(const MarkedRows& from, std::uint16_t* const* rows);
+
+  /// The reverse of both, into a record of zeros. `values`: [count][width].
+  void (*reveal_record)(const std::uint16_t* const* rows, const MarkedRows& to, float* values);
+
+  /// Finds the codes that `decode` made `rows` from, [64][width], which it overwrites. The page
+  /// starts at slot 0, and already has its one anchor, its balance, its gains and its scales.
+  void (*snap_to_codes)(float* rows, const PageView& sealed, Side side);
+
   /// Moves embedded queries or keys, `rows`[count][width], `by` positions later.
   void (*turn)(const Rope& rope, std::int64_t by, float* rows, int count, int width);
+
+  /// The same, and multiplies their rotary channels by `stretch`.
+  void (*turn_and_stretch)(const Rope& rope, std::int64_t by, float stretch, float* rows, int count,
+                           int width);
+
+  /// Writes any page's `keys` as floats, [width][64], each moved by its slot's entry of `turns`,
+  /// which is at most kMostTurnApart in size.
+  void (*turn_keys_apart)(const PageView& page, const Rope& rope, const std::int32_t* turns,
+                          float* keys);
 
   /// Adds the tokens of `pages` that each query sees to its softmax.
   void (*attend)(const LaneFormat& format, std::span<const Page> pages, const QueryRows& queries,

@@ -1,6 +1,7 @@
 #include "lanes/attend.h"
 
 #include "attention/driver.h"
+#include "lanes/gather.h"
 #include "lanes/rope.h"
 #include "lanes/skipping.h"
 #include "lanes/summaries.h"
@@ -33,7 +34,7 @@ class LaneSource final : public PageSource {
     if (config_.skip_values) {
       attend_skipping(kernels_, config_.format, pages, {begin, end}, unedited, state);
     } else {
-      kernels_.attend(config_.format, pages.subspan(begin, end - begin), unedited, state);
+      attend_pages(kernels_, config_.format, pages.subspan(begin, end - begin), unedited, state);
     }
     if (begin != 0) return;
     // A summary mixes tokens of many chunks.

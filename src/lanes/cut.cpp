@@ -146,16 +146,4 @@ void close_gap(Transaction& transaction, const LayerRef& ref, const PositionRang
   reset_if_empty(ref);
 }
 
-void turn_range(Transaction& transaction, const LayerRef& ref, const PositionRange& range,
-                std::int64_t by) {
-  if (ref.config.rotary() == nullptr || range.size() == 0 || by == 0) return;
-  transaction.edit(ref.layer);
-  ref.layer.edited = true;
-  for (Lane& lane : ref.layer.lanes) {
-    const std::size_t begin = split_at(transaction, ref.config.format, lane, range.start);
-    const std::size_t end = split_at(transaction, ref.config.format, lane, range.stop);
-    turn_pages(std::span(lane.pages).subspan(begin, end - begin), by);
-  }
-}
-
 }  // namespace tightkv::detail

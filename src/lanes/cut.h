@@ -27,8 +27,4 @@ void cut_range(Transaction& transaction, const LayerRef& ref, const PositionRang
 /// Moves the tokens after a range just cut down to its start, and shortens the layer.
 void close_gap(Transaction& transaction, const LayerRef& ref, const PositionRange& gap);
 
-/// From now on, the keys of `range` count as embedded `by` positions later.
-void turn_range(Transaction& transaction, const LayerRef& ref, const PositionRange& range,
-                std::int64_t by);
-
 }  // namespace tightkv::detail

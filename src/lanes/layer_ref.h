@@ -103,6 +103,15 @@ inline std::int64_t count_held(const LaneFormat& format, const Lane& lane,
   return held;
 }
 
+/// Puts `entries` in the place of a range of pages that is under edit. All or nothing.
+inline void replace_pages(Lane& lane, const PageRange& range, std::span<const Page> entries) {
+  const auto at = [&](std::size_t index) {
+    return lane.pages.begin() + static_cast<std::ptrdiff_t>(index);
+  };
+  lane.pages.insert(at(range.end), entries.begin(), entries.end());
+  lane.pages.erase(at(range.begin), at(range.end));
+}
+
 /// A page and its bytes, before it joins a lane.
 struct NewPage {
   NewPage(Pool& pool, const LaneFormat& format, const Page& shape, bool zeroed)

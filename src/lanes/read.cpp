@@ -71,10 +71,11 @@ std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane) 
 
 void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* rows) {
   ref.runtime.kernels.decode(page, side, rows);
-  if (side != Side::kKeys || page.turn == 0) return;
+  if (side != Side::kKeys || (page.turn == 0 && page.stretch == 1)) return;
   const int width = page.keys.width;
-  ref.runtime.kernels.turn(*ref.config.rope, page.turn, rows + std::ptrdiff_t{page.start} * width,
-                           page.count, width);
+  ref.runtime.kernels.turn_and_stretch(*ref.config.rope, page.turn, page.stretch,
+                                       rows + std::ptrdiff_t{page.start} * width, page.count,
+                                       width);
 }
 
 Tokens read_visible(const LayerRef& ref, const Lane& lane) {

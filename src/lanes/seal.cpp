@@ -1,16 +1,24 @@
 #include "lanes/seal.h"
 
+#include <bit>
 #include <cstring>
 
 #include "lanes/balance.h"
+#include "lanes/repack.h"
 #include "lanes/rounding.h"
+#include "lanes/survivors.h"
+#include "lanes/write.h"
 
 namespace tightkv::detail {
 namespace {
 
+/// Tokens that fill a cut page use its anchor, unless that raises their squared error by more.
+constexpr double kMostErrorOfSharing = 1.25;
+
+/// Its anchor is `given`, or else the mean of its tokens.
 NewPage sealed_form(const LayerRef& ref, const Page& page, const std::int8_t* balance,
-                    const float* key_feedback) {
-  const LaneFormat& format = ref.config.format;
+                    const float* key_feedback, const Anchor* given = nullptr) {
+  const LaneFormat format = ref.config.format.at(page.precision);
   Page shape = page;
   shape.start = 0;
   shape.shift = 0;
@@ -30,13 +38,124 @@ NewPage sealed_form(const LayerRef& ref, const Page& page, const std::int8_t* ba
   for (int slot = 0; page.listed && slot < page.count; ++slot)
     to.positions[slot] = from.position(slot);
   if (shape.balanced) store_balance(to, balance);
-  encode_page(ref.runtime.kernels, format, from, to, key_feedback, false);
+  if (given != nullptr) store_anchor(to, 0, *given);
+  encode_page(ref.runtime.kernels, format, from, to, key_feedback, given != nullptr);
   return sealed;
 }
 
 void seal_page(const LayerRef& ref, Page& page, const std::int8_t* balance,
                const float* key_feedback) {
   sealed_form(ref, page, balance, key_feedback).replace(page, ref.runtime.pool);
+}
+
+/// A token's error is in proportion to its scale.
+double squared_error(const SideView& side, int tokens) {
+  double sum = 0;
+  for (int slot = 0; side.bits != 0 && slot < tokens; ++slot) {
+    const double scale = std::bit_cast<float>(std::uint32_t{side.scales[slot]} << 16);
+    sum += scale * scale;
+  }
+  return sum;
+}
+
+/// Whether the open page at `index` is to fill the sealed one before it.
+bool fills_a_cut(const LayerConfig& config, const Lane& lane, std::size_t index) {
+  const int room = room_at(config, lane, index);
+  if (room == kPageTokens) return false;
+  const Page& cut = lane.pages[index - 1];
+  const Page& page = lane.pages[index];
+  return page.count <= room && page.turn == cut.turn && page.stretch == 1 &&
+         page.precision == cut.precision;
+}
+
+/// Seals the page at `index` into the one before it, and leaves that one empty.
+void fill_cut(const LayerRef& ref, Lane& lane, std::size_t index, const std::int8_t* balance,
+              const float* key_feedback) {
+  const LaneFormat& format = ref.config.format;
+  Page& cut = lane.pages[index - 1];
+  Page& open = lane.pages[index];
+  NewPage own = sealed_form(ref, open, balance, key_feedback);
+  if (!may_share_a_block(ref.config, cut, own.page)) return own.replace(open, ref.runtime.pool);
+  const PageView old(format, cut);
+  const Anchor anchor = anchor_in(old, old.anchor_of(old.stop() - 1));
+  const NewPage sharing = sealed_form(ref, open, balance, key_feedback, &anchor);
+  const auto shares_well = [&](Side side) {
+    return squared_error(side_of(PageView(format, sharing.page), side), open.count) <=
+           kMostErrorOfSharing *
+               squared_error(side_of(PageView(format, own.page), side), open.count);
+  };
+  const bool shares = shares_well(Side::kKeys) && shares_well(Side::kValues);
+  std::vector<Page> merged;
+  Pool::NewBlock block =
+      merge_entries(ref, std::array{cut, shares ? sharing.page : own.page}, merged);
+  ref.runtime.pool.retire(cut.data);
+  ref.runtime.pool.retire(open.data);
+  cut = {};
+  open = merged.front();
+  static_cast<void>(block.release());
+}
+
+/// The end of the open pages, from `begin` on, that will be sealed as one. Sets whether that is
+/// full.
+std::size_t end_of_sealing(const LayerConfig& config, const Lane& lane, std::size_t begin,
+                           bool& full) {
+  const std::vector<Page>& pages = lane.pages;
+  const int room = room_at(config, lane, begin);
+  int tokens = pages[begin].count;
+  std::size_t end = begin + 1;
+  while (end < pages.size() && !pages[end].sealed() &&
+         pages[end].precision == pages[begin].precision && tokens + pages[end].count <= room) {
+    tokens += pages[end++].count;
+  }
+  full = tokens >= room;
+  return end;
+}
+
+/// One open page with the tokens of several, whose keys all have the last one's turn.
+NewPage joined(const LayerRef& ref, std::span<const Page> pieces) {
+  const LaneFormat& format = ref.config.format;
+  Page shape{.first = pieces.front().first,
+             .last = pieces.back().last,
+             .turn = pieces.back().turn,
+             .precision = pieces.back().precision};
+  for (const Page& piece : pieces) shape.count += piece.count;
+  shape.listed = shape.last - shape.first >= shape.count;
+  NewPage whole(ref.runtime.pool, format, shape, true);
+  const PageView to(format, whole.page);
+  Scratch scratch;
+  auto* rows = scratch.take<float>(std::size_t{kPageTokens} * format.keys.width);
+  int slot = 0;
+  for (const Page& piece : pieces) {
+    PageView from(format, piece);
+    for (int source = from.start; source < from.stop(); ++source, ++slot) {
+      copy_token(from, source, to, slot);
+      if (to.listed) to.positions[slot] = from.position(source);
+    }
+    if (piece.turn == shape.turn && piece.stretch == 1) continue;
+    ref.runtime.kernels.decode(from, Side::kKeys, rows);
+    store_turned_keys(ref, std::int64_t{piece.turn} - shape.turn, piece.stretch,
+                      {rows + std::ptrdiff_t{piece.start} * format.keys.width,
+                       std::size_t{piece.count} * format.keys.width},
+                      to, slot - piece.count);
+  }
+  return whole;
+}
+
+/// Makes one page of each run of `due` pages that is sealed as one, and returns their new range.
+PageRange join_pieces(const LayerRef& ref, Lane& lane, PageRange due) {
+  for (std::size_t i = due.begin; i < due.end; ++i) {
+    bool full = false;
+    const PageRange run{i, std::min(end_of_sealing(ref.config, lane, i, full), due.end)};
+    if (run.size() == 1) continue;
+    const std::span<const Page> pieces = std::span(lane.pages).subspan(i, run.size());
+    NewPage whole = joined(ref, pieces);
+    lane.pages.reserve(lane.pages.size() + 1);
+    for (const Page& piece : pieces) ref.runtime.pool.retire(piece.data);
+    replace_pages(lane, run, {&whole.page, 1});
+    whole.hand_over();
+    due.end -= run.size() - 1;
+  }
+  return due;
 }
 
 /// The balance of each page that is due in a lane.
@@ -56,21 +175,106 @@ struct Balances {
   }
 
   PageRange due;
+  bool fills;             // Whether the first page does, a cut.
   std::int8_t** of_page;  // [pages due], null at first.
   std::int8_t* room;      // [pages due][key width]
 };
 
+/// Seals the pages that `find_due` names in each lane. Returns whether there were any.
+bool seal_pages(Transaction& transaction, const LayerRef& ref,
+                PageRange (*find_due)(const LayerRef&, const Lane&)) {
+  if (!ref.config.format.seals()) return false;
+  Scratch scratch;
+  const std::span<Balances> lanes = scratch.span<Balances>(ref.config.heads);
+  std::size_t most = 0;
+  for (std::size_t head = 0; head < lanes.size(); ++head) {
+    Lane& lane = ref.layer.lanes[head];
+    PageRange& due = lanes[head].due = find_due(ref, lane);
+    if (due.size() == 0) continue;
+    prepare_to_seal(transaction, lane, due);
+    due = join_pieces(ref, lane, due);
+    lanes[head].fills = fills_a_cut(ref.config, lane, due.begin);
+    if (lanes[head].fills) transaction.edit(lane, due.begin - 1);
+    const std::size_t pages = due.size();
+    lanes[head].of_page = scratch.zeros<std::int8_t*>(pages);
+    lanes[head].room = scratch.take<std::int8_t>(pages * ref.config.format.keys.width);
+    most = std::max(most, pages);
+  }
+  if (most == 0) return false;
+
+  // A lane's pages are dealt out to a few tasks, each of which factors the moments for itself.
+  const Executor& executor = ref.runtime.executor;
+  const std::size_t stripes = std::min(most, executor.stripes(lanes.size()));
+  const auto choose = [&](std::size_t head) {
+    if (ref.config.format.keys.bits == 0 || lanes[head].due.size() == 0) return;
+    lanes[head].choose(ref, ref.layer.lanes[head]);
+  };
+  if (stripes > 1) executor.run(lanes.size(), choose);
+  executor.run(lanes.size() * stripes, [&](std::size_t task) {
+    if (stripes == 1) choose(task);
+    Lane& lane = ref.layer.lanes[task / stripes];
+    const auto& [due, fills, balance_of_page, room] = lanes[task / stripes];
+    if (due.begin + task % stripes >= due.end) return;
+    Scratch own;
+    const float* feedback = key_feedback(ref, lane, own.take<float>(feedback_size(ref.config)));
+    for (std::size_t i = due.begin + task % stripes; i < due.end; i += stripes) {
+      if (fills && i == due.begin) {
+        fill_cut(ref, lane, i, balance_of_page[0], feedback);
+      } else {
+        seal_page(ref, lane.pages[i], balance_of_page[i - due.begin], feedback);
+      }
+    }
+  });
+  for (std::size_t head = 0; head < lanes.size(); ++head) {
+    if (lanes[head].due.size() == 0 || !lanes[head].fills) continue;
+    Lane& lane = ref.layer.lanes[head];
+    const std::size_t cut = lanes[head].due.begin - 1;
+    if (lane.pages[cut].count == 0) replace_pages(lane, {cut, cut + 1}, {});
+  }
+  return true;
+}
+
+/// The first run of open pages that no later step would seal.
+PageRange first_stragglers(const LayerRef& ref, const Lane& lane) {
+  const std::vector<Page>& pages = lane.pages;
+  const std::size_t old = page_reaching(lane, ref.layer.length - ref.config.recent);
+  std::size_t begin = pages_before(lane, ref.config.sinks);
+  while (begin < old && !pages[begin].may_seal()) ++begin;
+  std::size_t end = begin;
+  while (end < old && pages[end].may_seal()) ++end;
+  return end < old ? PageRange{begin, end} : pages_due(ref, lane);
+}
+
 }  // namespace
+
+int room_at(const LayerConfig& config, const Lane& lane, std::size_t index) {
+  if (index == 0) return kPageTokens;
+  const Page& before = lane.pages[index - 1];
+  const bool is_cut = before.sealed() && before.count < kPageTokens &&
+                      before.first >= config.sinks && before.anchors < kMaxAnchors &&
+                      before.stretch == 1;
+  return is_cut ? kPageTokens - before.count : kPageTokens;
+}
 
 PageRange pages_due(const LayerRef& ref, const Lane& lane) {
   const std::vector<Page>& pages = lane.pages;
-  std::size_t end = page_reaching(lane, ref.layer.length - ref.config.recent);
-  if (end == pages.size() && end != 0 && pages.back().count < kPageTokens) --end;
-  std::size_t begin = end;
-  while (begin != 0 && !pages[begin - 1].sealed() && pages[begin - 1].first >= ref.config.sinks) {
-    --begin;
+  const std::size_t old = page_reaching(lane, ref.layer.length - ref.config.recent);
+  PageRange due{old, old};
+  while (due.begin != 0 && pages[due.begin - 1].may_seal() &&
+         pages[due.begin - 1].first >= ref.config.sinks) {
+    --due.begin;
   }
-  return {begin, end};
+  for (due.end = due.begin; due.end < old;) {
+    bool full = false;
+    const std::size_t next = end_of_sealing(ref.config, lane, due.end, full);
+    if (next > old || (next == pages.size() && !full)) break;
+    due.end = next;
+  }
+  return due;
+}
+
+bool seals_alone(const LayerConfig& config, const Lane& lane, const PageRange& due) {
+  return due.size() == 0 || (due.size() == 1 && !fills_a_cut(config, lane, due.begin));
 }
 
 void prepare_to_seal(Transaction& transaction, Lane& lane, const PageRange& due) {
@@ -117,41 +321,12 @@ void encode_page(const Kernels& kernels, const LaneFormat& format, const PageVie
 }
 
 void seal_old_pages(Transaction& transaction, const LayerRef& ref) {
-  if (!ref.config.format.seals()) return;
-  Scratch scratch;
-  const std::span<Balances> lanes = scratch.span<Balances>(ref.config.heads);
-  std::size_t most = 0;
-  for (std::size_t head = 0; head < lanes.size(); ++head) {
-    Lane& lane = ref.layer.lanes[head];
-    const PageRange due = lanes[head].due = pages_due(ref, lane);
-    const std::size_t pages = due.size();
-    if (pages == 0) continue;
-    lanes[head].of_page = scratch.zeros<std::int8_t*>(pages);
-    lanes[head].room = scratch.take<std::int8_t>(pages * ref.config.format.keys.width);
-    most = std::max(most, pages);
-    prepare_to_seal(transaction, lane, due);
-  }
-  if (most == 0) return;
+  seal_pages(transaction, ref, pages_due);
+}
 
-  // A lane's pages are dealt out to a few tasks, each of which factors the moments for itself.
-  const Executor& executor = ref.runtime.executor;
-  const std::size_t stripes = std::min(most, executor.stripes(lanes.size()));
-  const auto choose = [&](std::size_t head) {
-    if (ref.config.format.keys.bits == 0 || lanes[head].due.size() == 0) return;
-    lanes[head].choose(ref, ref.layer.lanes[head]);
-  };
-  if (stripes > 1) executor.run(lanes.size(), choose);
-  executor.run(lanes.size() * stripes, [&](std::size_t task) {
-    if (stripes == 1) choose(task);
-    Lane& lane = ref.layer.lanes[task / stripes];
-    const auto& [due, balance_of_page, room] = lanes[task / stripes];
-    if (due.begin + task % stripes >= due.end) return;
-    Scratch own;
-    const float* feedback = key_feedback(ref, lane, own.take<float>(feedback_size(ref.config)));
-    for (std::size_t i = due.begin + task % stripes; i < due.end; i += stripes) {
-      seal_page(ref, lane.pages[i], balance_of_page[i - due.begin], feedback);
-    }
-  });
+void seal_stragglers(Transaction& transaction, const LayerRef& ref) {
+  while (seal_pages(transaction, ref, first_stragglers)) {
+  }
 }
 
 }  // namespace tightkv::detail

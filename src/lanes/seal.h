@@ -5,11 +5,22 @@
 
 namespace tightkv::detail {
 
-/// The open pages that have become older than `recent`.
+/// How many tokens the open page at `index` should get. After a sealed page that was cut short, it
+/// is what that one lacks, since sealing will make one page of the two.
+int room_at(const LayerConfig& config, const Lane& lane, std::size_t index);
+
+/// The open pages that have become older than `recent`. A short one waits for the next if the two
+/// will be sealed as one.
 PageRange pages_due(const LayerRef& ref, const Lane& lane);
 
-/// Compresses those.
+/// Whether at most one page is `due`, whose sealing changes no other.
+bool seals_alone(const LayerConfig& config, const Lane& lane, const PageRange& due);
+
+/// Compresses the pages that are due.
 void seal_old_pages(Transaction& transaction, const LayerRef& ref);
+
+/// The same for old open pages anywhere in a lane, as splicing leaves them.
+void seal_stragglers(Transaction& transaction, const LayerRef& ref);
 
 /// Puts a lane's `due` pages under edit.
 void prepare_to_seal(Transaction& transaction, Lane& lane, const PageRange& due);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "lanes/gather.h"
+
 namespace tightkv::detail {
 namespace {
 
@@ -21,7 +23,8 @@ void attend_skipping(const Kernels& kernels, const LaneFormat& format, std::span
   if (own.size() == 0) return;
   queries.skip_share = kNegligible / static_cast<float>(std::max(pages.size(), kFewestPages));
   const auto attend = [&](std::size_t begin, std::size_t end) {
-    if (begin < end) kernels.attend(format, pages.subspan(begin, end - begin), queries, state);
+    if (begin < end)
+      attend_pages(kernels, format, pages.subspan(begin, end - begin), queries, state);
   };
   // A page is judged by the sum so far, and most weight tends to lie on the first and the newest.
   // If those are another thread's, their weight is borrowed for the while, without their values.

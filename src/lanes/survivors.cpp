@@ -12,10 +12,6 @@ namespace {
 // So few stray anchors cost a lane too little to be worth any accuracy.
 constexpr std::ptrdiff_t kStrayAnchorsTolerated = 8;
 
-const std::uint16_t* anchor_in(const SideView& side, std::ptrdiff_t index) {
-  return side.bits != 0 ? side.anchors + index * side.width : nullptr;
-}
-
 bool same_row(const std::uint16_t* a, const std::uint16_t* b, int width) {
   return a == nullptr || std::equal(a, a + width, b);
 }
@@ -32,6 +28,19 @@ int fewest_tokens_per_anchor(const LaneFormat& format) {
 }
 
 }  // namespace
+
+Anchor anchor_in(const PageView& page, int index) {
+  const auto row = [&](const SideView& side) -> const std::uint16_t* {
+    return side.bits != 0 ? side.anchors + std::ptrdiff_t{index} * side.width : nullptr;
+  };
+  return {row(page.keys), row(page.values), page.keys.balance, index < page.homes};
+}
+
+bool same_anchor(const LaneFormat& format, const Anchor& a, const Anchor& b) {
+  return same_row(a.key, b.key, format.keys.width) &&
+         same_row(a.value, b.value, format.values.width) &&
+         same_balance(a.balance, b.balance, format.keys.width);
+}
 
 void store_anchor(const PageView& page, int index, const Anchor& anchor) {
   const auto store = [&](const SideView& side, const std::uint16_t* row) {
@@ -85,12 +94,9 @@ void Survivors::add_page(const PageView& page, const std::uint8_t* keep) {
 
 /// Tokens of one anchor may be in several packed pages, each of which then has a copy.
 int Survivors::anchor_index(const PageView& page, int local) {
-  const Anchor anchor{anchor_in(page.keys, local), anchor_in(page.values, local), page.keys.balance,
-                      local < page.homes};
+  const Anchor anchor = anchor_in(page, local);
   const auto is_copy_of = [&](int index) {
-    return index >= 0 && same_row(anchor.key, anchors[index].key, page.keys.width) &&
-           same_row(anchor.value, anchors[index].value, page.values.width) &&
-           same_balance(anchor.balance, anchors[index].balance, page.keys.width);
+    return index >= 0 && same_anchor(ref_.config.format, anchor, anchors[index]);
   };
   if (anchor.home) {
     const std::span latest =

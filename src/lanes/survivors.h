@@ -44,6 +44,11 @@ class Survivors {
   std::vector<Pool::NewBlock> rehomed_blocks_;
 };
 
+/// Number `index` of a sealed page's anchors. It points into the page.
+Anchor anchor_in(const PageView& page, int index);
+
+bool same_anchor(const LaneFormat& format, const Anchor& a, const Anchor& b);
+
 /// Stores `anchor` as number `index` of a sealed page, and its balance.
 void store_anchor(const PageView& page, int index, const Anchor& anchor);
 

@@ -20,8 +20,10 @@ Upkeep::~Upkeep() { std::destroy_n(tasks_, count_); }
 
 bool Upkeep::take_on(Transaction& transaction, const LayerRef& ref, const Queries& queries) {
   if (!ref.config.format.seals() || queries.tokens() > kMostTokens) return false;
-  const auto is_behind = [&](const Lane& lane) { return pages_due(ref, lane).size() > 1; };
-  if (std::any_of(ref.layer.lanes.begin(), ref.layer.lanes.end(), is_behind)) return false;
+  const auto is_light = [&](const Lane& lane) {
+    return seals_alone(ref.config, lane, pages_due(ref, lane));
+  };
+  if (!std::all_of(ref.layer.lanes.begin(), ref.layer.lanes.end(), is_light)) return false;
 
   std::int64_t turns = queries.tokens() * ceil_div(ref.config.heads, kMostStepsLate);
   // A step that starts new pages has enough to do.

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "lanes/seal.h"
+
 namespace tightkv::detail {
 namespace {
 
@@ -36,19 +38,30 @@ void reshape_tail(const LayerRef& ref, Page& tail, const Page& shape) {
   copy.replace(tail, ref.runtime.pool);
 }
 
+/// Whether the token at `position` can join the lane's last page.
+bool tail_takes(const LayerConfig& config, const Lane& lane, std::int64_t position) {
+  if (lane.pages.empty()) return false;
+  const Page& tail = lane.pages.back();
+  if (tail.sealed() || tail.stretch != 1) return false;
+  if (position < config.sinks) return tail.count < kPageTokens;
+  return tail.first >= config.sinks && tail.may_seal() &&
+         tail.count < room_at(config, lane, lane.pages.size() - 1);
+}
+
 /// Claims slots for up to `tokens` tokens from `position` on, in the lane's last page or a new one.
 Placement claim_slots(const LayerRef& ref, Lane& lane, std::int64_t position, std::int64_t tokens) {
   const std::int64_t sinks = ref.config.sinks;
-  const bool extends = !lane.pages.empty() && !lane.pages.back().sealed() &&
-                       lane.pages.back().count < kPageTokens &&
-                       (lane.pages.back().first < sinks) == (position < sinks);
-  Page shape = extends
-                   ? lane.pages.back()
-                   : Page{.first = static_cast<std::int32_t>(position), .turn = newest_turn(lane)};
+  const bool extends = tail_takes(ref.config, lane, position);
+  // A text's first tokens stay floats wherever splicing puts them.
+  const bool starts_text = position < sinks && !ref.layer.edited;
+  Page shape = extends ? lane.pages.back()
+                       : Page{.first = static_cast<std::int32_t>(position),
+                              .turn = newest_turn(lane),
+                              .precision = starts_text ? Precision::kFloats : Precision::kFormat};
   shape.start = 0;
   shape.shift = 0;
   const int slot = shape.count;
-  int room = kPageTokens - slot;
+  int room = room_at(ref.config, lane, lane.pages.size() - (extends ? 1 : 0)) - slot;
   if (position < sinks) room = static_cast<int>(std::min<std::int64_t>(room, sinks - position));
   const auto count = static_cast<int>(std::min<std::int64_t>(room, tokens));
   shape.capacity = round_up(slot + room, kCapacityStep);
@@ -95,23 +108,32 @@ Magnitude store_keys(const LayerRef& ref, const Tensor& keys, int head, const Pa
         std::max(largest, kernels.load_row(row_of(keys, i, head), keys.dtype, keys.strides[2],
                                            static_cast<int>(keys.shape[2]), &rows[i * width]));
   }
-  kernels.turn(*ref.config.rope, -std::int64_t{page.turn}, rows.data(), count, width);
-  // A turn can lengthen one channel of a pair past the end of the type's range.
-  const auto limit = std::bit_cast<float>(overflow_of(page.dtype) - 1);
-  for (float& value : rows) value = std::clamp(value, -limit, limit);
-  kernels.store_tokens(Tensor::contiguous(rows.data(), DType::kFloat32, count, 1, width), 0,
-                       Side::kKeys, page, slot);
+  store_turned_keys(ref, -std::int64_t{page.turn}, 1, rows, page, slot);
   return largest;
 }
 
 }  // namespace
 
+void store_turned_keys(const LayerRef& ref, std::int64_t by, float stretch, std::span<float> rows,
+                       const PageView& page, int slot) {
+  const int width = page.keys.width;
+  const auto count = static_cast<int>(rows.size() / width);
+  if (by != 0 || stretch != 1)
+    ref.runtime.kernels.turn_and_stretch(*ref.config.rope, by, stretch, rows.data(), count, width);
+  // A turn can lengthen one channel of a pair past the end of the type's range.
+  const auto limit = std::bit_cast<float>(overflow_of(page.dtype) - 1);
+  for (float& value : rows) value = std::clamp(value, -limit, limit);
+  ref.runtime.kernels.store_tokens(
+      Tensor::contiguous(rows.data(), DType::kFloat32, count, 1, width), 0, Side::kKeys, page,
+      slot);
+}
+
 bool write_tokens(Transaction& transaction, const LayerRef& ref, const Tensor& k, const Tensor& v) {
   const LaneFormat& format = ref.config.format;
   const std::int64_t tokens = k.shape[0];
   Scratch scratch;
-  // Beside full pages: the page in use, the last of the sinks, and the last of all.
-  auto* placements = scratch.take<Placement>((tokens / kPageTokens + 3) * ref.config.heads);
+  // Beside full pages: the page in use, the last of the sinks, one that fills a cut, and the last.
+  auto* placements = scratch.take<Placement>((tokens / kPageTokens + 4) * ref.config.heads);
   std::size_t count = 0;
   for (int head = 0; head < ref.config.heads; ++head) {
     Lane& lane = ref.layer.lanes[head];

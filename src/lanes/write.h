@@ -10,4 +10,9 @@ namespace tightkv::detail {
 [[nodiscard]] bool write_tokens(Transaction& transaction, const LayerRef& ref, const Tensor& k,
                                 const Tensor& v);
 
+/// Moves keys, `rows`[..][width], as Kernels::turn_and_stretch does, and stores them in an open
+/// page.
+void store_turned_keys(const LayerRef& ref, std::int64_t by, float stretch, std::span<float> rows,
+                       const PageView& page, int slot);
+
 }  // namespace tightkv::detail

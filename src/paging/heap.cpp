@@ -157,7 +157,7 @@ void Heap::free(Block* block) noexcept {
 
 void Heap::trim() noexcept {
   release_slab(std::exchange(spare_slab_, nullptr));
-  if (allocator_.allocate != nullptr) return;
+  if (!may_discard_) return;
   for (int bin = bin_of(kSmallestTrimmed); bin < kBins; ++bin) {
     for (Block* block = bins_[bin]; block != nullptr; block = block->next_free) {
       if (!std::exchange(block->discarded, true)) {

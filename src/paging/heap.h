@@ -27,7 +27,8 @@ struct alignas(64) Block {
 /// so freed neighbours merge and serve any of them. Not thread-safe.
 class Heap {
  public:
-  explicit Heap(const Allocator& allocator) : allocator_(allocator) {}
+  explicit Heap(const Allocator& allocator)
+      : allocator_(allocator), may_discard_(allocator.allocate == nullptr) {}
   ~Heap();
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
@@ -38,6 +39,7 @@ class Heap {
 
   /// Gives the system back the large holes in slabs that are still in use.
   void trim() noexcept;
+  void allow_discarding() { may_discard_ = true; }
 
   [[nodiscard]] std::size_t reserved_bytes() const { return reserved_bytes_; }
 
@@ -52,6 +54,7 @@ class Heap {
   void release_slab(Block* slab) noexcept;
 
   Allocator allocator_;
+  bool may_discard_;
   std::array<Block*, kBins> bins_{};  // Free lists, eight for each doubling of size.
   Block* spare_slab_ = nullptr;       // Saves a map and an unmap per call at a slab's edge.
   std::size_t reserved_bytes_ = 0;

@@ -33,7 +33,8 @@ struct LaneHeader {
 };
 
 /// One KV head of one layer of one sequence. Its pages are in order of position, and none is empty:
-/// first those of the sinks, which hold nothing else, then sealed ones, then open ones.
+/// first those of the sinks, which hold nothing else, then sealed ones, then open ones. Only
+/// splicing, and pages that stay floats, put open ones among the sealed.
 /// Neighbours share a block where an edit has cut a page in two.
 struct Lane : LaneHeader {
   static constexpr std::size_t kNotEdited = std::numeric_limits<std::size_t>::max();

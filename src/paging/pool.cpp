@@ -38,9 +38,9 @@ void Pool::retire(std::byte* data) noexcept {
   if (Block::of(data)->owners == 0) heap_.free(Block::of(data));
 }
 
-bool Pool::shared(std::byte* data) {
+bool Pool::shared(std::byte* data, std::size_t entries) {
   const std::lock_guard lock(mutex_);
-  return Block::of(data)->owners > 1;
+  return Block::of(data)->owners > entries;
 }
 
 void Pool::trim() noexcept {

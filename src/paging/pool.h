@@ -44,6 +44,9 @@ class Pool {
   Pool(const Allocator& allocator, std::optional<std::size_t> max_bytes)
       : heap_(allocator), max_bytes_(max_bytes) {}
 
+  /// Says that the allocator's slabs are the system's plain memory, so `trim` may discard holes.
+  void allow_discarding() { heap_.allow_discarding(); }
+
   /// Aligned to 64 bytes, with any contents.
   NewBlock allocate(std::size_t bytes);
   NewBlock allocate_zeroed(std::size_t bytes);
@@ -52,8 +55,9 @@ class Pool {
   /// waits for the commit. Null is ignored.
   void retire(std::byte* data) noexcept;
 
-  /// Whether another lane may be reading the block.
-  bool shared(std::byte* data);
+  /// Whether the block has owners beside so many `entries` of the caller's, which may be reading
+  /// it.
+  bool shared(std::byte* data, std::size_t entries = 1);
 
   /// Gives free memory back to the system, if much has been freed since the last time.
   void trim() noexcept;

@@ -52,7 +52,10 @@ Transaction::Transaction(Pool& pool) : pool_(pool) {
 }
 
 Transaction::~Transaction() {
-  log_->for_each_new_block([&](std::byte* data) { pool_.retire(data); });
+  const std::byte* previous = nullptr;  // The entries of a new block are neighbours.
+  log_->for_each_new_block([&](std::byte* data) {
+    if (std::exchange(previous, data) != data) pool_.retire(data);
+  });
   for (const LaneUndo& undo : log_->lanes()) {
     std::vector<Page>& pages = undo.lane->pages;
     pages.resize(undo.first_page);

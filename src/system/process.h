@@ -16,8 +16,20 @@ void unmap(void* memory, std::size_t bytes);
 /// Gives back the physical pages inside a range from `map`. It stays usable, with any contents.
 void discard(void* memory, std::size_t bytes);
 
+/// The same, but all of the range then reads as zeros.
+void zero(void* memory, std::size_t bytes);
+
+/// Says whether the whole huge pages inside a range from `map` are about to be filled.
+void prefer_huge_pages(void* memory, std::size_t bytes, bool huge_pages);
+
 /// In bytes, as `ulimit -v` sets it.
 std::optional<std::size_t> address_space_limit();
+
+/// Zeroed memory, for the rest of the process's life, which the user's other processes can find by
+/// its name and read. It ends with the process, however that does. Null if there can be none.
+void* publish(const char* name, std::size_t bytes);
+
+long process_id();
 
 /// True in a child of fork(), which must not wait for threads that it did not inherit.
 bool forked();

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <vector>
 
-#include "cache/moved_keys.h"
+#include "cache/splice.h"
 #include "formats/dtype.h"
 
 namespace tightkv::llama {
@@ -50,7 +50,7 @@ void turn_row(std::uint16_t* row, const LayerShape& shape, const Rope& rope, std
 
 bool KeyShift::fits(const LayerPools& pools) const {
   try {
-    for (const auto& [layer, rope] : layers) detail::adopt_rope(pools.cache(layer), 0, rope);
+    for (const auto& [layer, rope] : layers) detail::set_rope(pools.cache(layer), 0, rope);
     return true;
   } catch (const std::invalid_argument&) {
     return false;
@@ -61,7 +61,9 @@ void KeyShift::apply(Strands& strands, const CellTable& cells, const LayerPools&
   for (Strand& strand : strands) {
     for (const Move& move : moves_of(strand, cells, positions)) {
       for (const LayerRope& one : layers) {
-        detail::turn_keys(strand.sequence(one.layer), 0, move.start, move.stop, move.by);
+        Sequence& own = strand.sequence(one.layer);
+        own = detail::with_keys_moved(own, std::array{detail::MovedLayer{0}},
+                                      std::array{detail::KeyMove{move.start, move.stop, move.by}});
       }
     }
   }

@@ -1,4 +1,4 @@
-// Turns a page back into floats, for `read` and for policies. Attention never does.
+// Turns a page back into floats. Attention does so only for keys that have each moved apart.
 
 inline void decode_exact(const PageView& page, Side side, float* rows) {
   const int width = side_of(page, side).width;
@@ -53,4 +53,50 @@ void decode(const PageView& page, Side side, float* rows) {
   constexpr float kLargest = std::numeric_limits<float>::max();
   const Index vectors = Index{page.count} * view.width / kLanes;
   for (Index i = 0; i < vectors; ++i) held[i] = clamp(held[i], -kLargest, kLargest);
+}
+
+/// The keys of the kLanes slots from `slot` on. `anchors` are the page's, as floats.
+inline void decode_key_column(const PageView& page, const float* anchors, int slot,
+                              Floats* column) {
+  const SideView& keys = page.keys;
+  const Index width = keys.width;
+  unpack_levels(keys.words() + slot, kPageTokens, keys.width, keys.bits, column, 1);
+  const Floats scales = load_as<DType::kBFloat16>(keys.scales + slot);
+  const Floats gains = to_floats(load_bytes(keys.gains + slot)) * kGainUnit;
+  const Ints ids = page.anchors == 1
+                       ? Ints{}
+                       : load_bytes(reinterpret_cast<std::int8_t*>(page.anchor_ids) + slot);
+  const Floats firsts = ids == 0 ? gains : Floats{};
+  for (Index i = 0; i < width; ++i) column[i] = mul_add(column[i], scales, firsts * anchors[i]);
+  for (int id = 1; id < page.anchors; ++id) {
+    const Floats own = ids == id ? gains : Floats{};
+    for (Index i = 0; i < width; ++i)
+      column[i] = mul_add(own, splat(anchors[id * width + i]), column[i]);
+  }
+  unrotate<Shape::kColumn>(column, keys.width, 1 / kHeadroom);
+  for (Index i = 0; keys.balance != nullptr && i < width; ++i)
+    column[i] *= balance_factor(keys.balance[i]);
+}
+
+void turn_keys_apart(const PageView& page, const Rope& rope, const std::int32_t* turns,
+                     float* keys) {
+  const Index width = page.keys.width;
+  Scratch scratch;
+  auto* column = scratch.take<Floats>(width);
+  auto* phases = scratch.take<std::uint32_t>(rope.inv_freq.size());
+  auto* anchors = scratch.take<float>(page.anchors * width);
+  phases_of(rope, phases);
+  for (Index i = 0; page.keys.bits != 0 && i < page.anchors * width; i += kLanes) {
+    store(anchors + i, load_as<DType::kBFloat16>(page.keys.anchors + i));
+  }
+  for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+    if (slot + kLanes <= page.start || slot >= page.stop()) {
+      std::fill_n(column, width, Floats{});
+    } else {
+      page.keys.bits == 0 ? load_exact_column(page, Side::kKeys, slot, column)
+                          : decode_key_column(page, anchors, slot, column);
+      turn_column(rope, phases, load<Words>(turns + slot), column);
+    }
+    for (Index i = 0; i < width; ++i) store(keys + i * kPageTokens + slot, column[i]);
+  }
 }

@@ -12,6 +12,7 @@
 #include "kernels/generic/encode-inl.h"
 #include "kernels/generic/prefetch-inl.h"
 #include "kernels/generic/decode-inl.h"
+#include "kernels/generic/marked_rows-inl.h"
 #include "kernels/generic/moments-inl.h"
 #include "kernels/generic/float_product-inl.h"
 #include "kernels/generic/code_product-inl.h"
@@ -36,7 +37,13 @@ constexpr Kernels kTable{
     .key_spreads = key_spreads,
     .encode = encode,
     .decode = decode,
+    .round_rows = round_rows,
+    .hide_record = hide_record,
+    .reveal_record = reveal_record,
+    .snap_to_codes = snap_to_codes,
     .turn = turn,
+    .turn_and_stretch = turn_and_stretch,
+    .turn_keys_apart = turn_keys_apart,
     .attend = attend,
     .weigh = weigh,
     .update_moments = update_moments,

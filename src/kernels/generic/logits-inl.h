@@ -160,6 +160,10 @@ class LogitReader {
         logit = slots_of(v) < end ? logit : splat(-kInfinity);
       }
     }
+    for (std::uint64_t holes = page.holes(); holes != 0; holes &= holes - 1) {
+      float* hole = reinterpret_cast<float*>(logits) + __builtin_ctzll(holes);
+      for (Index r = 0; r < rows; ++r) store(hole + r * kPageTokens, -kInfinity);
+    }
   }
 
   const QueryRows& queries_;

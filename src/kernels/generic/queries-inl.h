@@ -7,7 +7,8 @@ TIGHTKV_INLINE bool any_sees(const QueryRows& queries, const Page& page, int row
 /// Whether those rows' logits need no cap, offsets or mask.
 TIGHTKV_INLINE bool is_regular(const QueryRows& queries, const Page& page, int row, int rows) {
   return queries.softcap == 0 && queries.offsets == nullptr && page.count == kPageTokens &&
-         page.last <= queries.newest[row] && page.first >= queries.oldest[row + rows - 1];
+         page.gaps == 0 && page.last <= queries.newest[row] &&
+         page.first >= queries.oldest[row + rows - 1];
 }
 
 class PreparedQueries {
@@ -18,6 +19,7 @@ class PreparedQueries {
       : queries_(queries),
         width_(format.keys.width),
         bounds_pairs_(bounds_pairs),
+        facing_(queries.data),
         turned_(scratch.take<float>(Index{queries.count} * width_)),
         rotated_(scratch.take<float>(Index{queries.count} * width_)),
         // With room to read a whole vector at the end of the last row.
@@ -26,8 +28,8 @@ class PreparedQueries {
 
   /// Makes the form that this page needs. Returns whether that had to be made anew.
   TIGHTKV_INLINE bool meet(const PageView& page) {
-    if (page.turn != turn_) [[unlikely]]
-      turn_queries(page.turn);
+    if (page.turn != turn_ || page.stretch != stretch_) [[unlikely]]
+      turn_queries(page);
     if (page.keys.bits == 0) return !std::exchange(facing_used_, true);
     if (is_rounded_ && same_balance(balance_, page.keys.balance, width_)) [[likely]]
       return false;
@@ -36,7 +38,7 @@ class PreparedQueries {
   }
 
   /// For keys that are floats: [count][width].
-  [[nodiscard]] const float* facing() const { return turn_ == 0 ? queries_.data : turned_; }
+  [[nodiscard]] const float* facing() const { return facing_; }
 
   /// For sealed keys: balanced and rotated, and then also rounded.
   [[nodiscard]] const float* rotated() const { return rotated_; }
@@ -44,12 +46,15 @@ class PreparedQueries {
 
  private:
   /// Moving keys later is the same as moving the queries earlier by as much.
-  [[gnu::noinline]] void turn_queries(std::int32_t page_turn) {
-    turn_ = page_turn;
+  [[gnu::noinline]] void turn_queries(const Page& page) {
+    turn_ = page.turn;
+    stretch_ = page.stretch;
     is_rounded_ = facing_used_ = false;
-    if (turn_ == 0) return;
+    facing_ = turn_ == 0 && stretch_ == 1 ? queries_.data : turned_;
+    if (facing_ != turned_) return;
     std::copy_n(queries_.data, Index{queries_.count} * width_, turned_);
-    turn(*queries_.rope, -std::int64_t{turn_}, turned_, queries_.count, width_);
+    turn_and_stretch(*queries_.rope, -std::int64_t{turn_}, stretch_, turned_, queries_.count,
+                     width_);
   }
 
   [[gnu::noinline]] void round_queries(const std::int8_t* balance) {
@@ -80,10 +85,12 @@ class PreparedQueries {
   const QueryRows& queries_;
   int width_;
   bool bounds_pairs_;
-  std::int32_t turn_ = 0;                 // Of the last page met.
+  std::int32_t turn_ = 0;  // Of the last page met.
+  float stretch_ = 1;
   const std::int8_t* balance_ = nullptr;  // That the queries were rounded for.
   bool is_rounded_ = false;
   bool facing_used_ = false;
+  const float* facing_;
   float* turned_;   // [count][width]
   float* rotated_;  // [count][width]
   ByteRows rounded_;

@@ -2,16 +2,18 @@
 // own, where the standard library's sines would cost more than the pages. These loops vectorize.
 
 /// The sine of pi * `x`, and the cosine, for `x` within [-1/2, 1/2]: Taylor series, good to 1e-7.
-TIGHTKV_INLINE float sin_pi(float x) {
-  const float y = x * x;
+template <class V>
+TIGHTKV_INLINE V sin_pi(V x) {
+  const V y = x * x;
   return x *
          (3.14159265F +
           y * (-5.16771278F + y * (2.55016404F + y * (-0.599264529F +
                                                       y * (0.0821458866F + y * -0.00737043095F)))));
 }
 
-TIGHTKV_INLINE float cos_pi(float x) {
-  const float y = x * x;
+template <class V>
+TIGHTKV_INLINE V cos_pi(V x) {
+  const V y = x * x;
   return 1 + y * (-4.93480220F +
                   y * (4.05871213F +
                        y * (-1.33526277F +
@@ -29,7 +31,8 @@ TIGHTKV_INLINE void turn_pairs(float* firsts, float* seconds, const float* cosin
   }
 }
 
-void turn(const Rope& rope, std::int64_t by, float* rows, int count, int width) {
+void turn_and_stretch(const Rope& rope, std::int64_t by, float stretch, float* rows, int count,
+                      int width) {
   constexpr double kRounder = 0x1.8p52;  // Adding it leaves a double no fraction.
   const double* frequencies = rope.inv_freq.data();
   const Index pairs = std::ssize(rope.inv_freq);
@@ -41,8 +44,8 @@ void turn(const Rope& rope, std::int64_t by, float* rows, int count, int width) 
     const double circles = frequencies[i] * circles_per_radian;
     const auto rest = static_cast<float>(circles - ((circles + kRounder) - kRounder));
     const float half_sine = sin_pi(rest);
-    cosines[i] = 1 - 2 * half_sine * half_sine;
-    sines[i] = 2 * half_sine * cos_pi(rest);
+    cosines[i] = (1 - 2 * half_sine * half_sine) * stretch;
+    sines[i] = 2 * half_sine * cos_pi(rest) * stretch;
   }
   for (float* row = rows; row != rows + Index{count} * width; row += width) {
     if (rope.interleaved) {
@@ -50,5 +53,35 @@ void turn(const Rope& rope, std::int64_t by, float* rows, int count, int width) 
     } else {
       turn_pairs<1>(row, row + pairs, cosines, sines, pairs);
     }
+  }
+}
+
+void turn(const Rope& rope, std::int64_t by, float* rows, int count, int width) {
+  turn_and_stretch(rope, by, 1, rows, count, width);
+}
+
+/// Each pair's angle for one position, in units of 2^-32 circles, so that whole circles wrap away.
+inline void phases_of(const Rope& rope, std::uint32_t* phases) {
+  constexpr double kRounder = 0x1.8p52;  // Adding it leaves a whole number in the low bits.
+  for (Index i = 0; i < std::ssize(rope.inv_freq); ++i) {
+    const double units = rope.inv_freq[i] * (0x1p31 / std::numbers::pi);
+    phases[i] = static_cast<std::uint32_t>(__builtin_bit_cast(std::uint64_t, units + kRounder));
+  }
+}
+
+/// Moves each token of a column by its own number of positions.
+inline void turn_column(const Rope& rope, const std::uint32_t* phases, Words by, Floats* column) {
+  const Index pairs = std::ssize(rope.inv_freq);
+  const Index stride = rope.interleaved ? 2 : 1;
+  const Index partner = rope.interleaved ? 1 : pairs;
+  for (Index i = 0; i < pairs; ++i, column += stride) {
+    const Floats circles = to_floats(Ints(by * phases[i])) * 0x1p-32F;
+    const Floats half_sine = sin_pi(circles);
+    const Floats cosine = 1.0F - 2.0F * half_sine * half_sine;
+    const Floats sine = 2.0F * half_sine * cos_pi(circles);
+    const Floats x = column[0];
+    const Floats y = column[partner];
+    column[0] = mul_add(x, cosine, -y * sine);
+    column[partner] = mul_add(x, sine, y * cosine);
   }
 }

@@ -111,6 +111,20 @@ void unrotate(Floats* x, int width, float factor) {
   rotation_stage<kShape, true>(x, width, 0, factor);
 }
 
+/// `rotate` for rows that follow each other.
+inline void rotate_rows(Floats* x, Index rows, int width, float factor) {
+  const Index vectors = width / kLanes;
+  if (rotation_block(width) != width) {
+    for (Index row = 0; row < rows; ++row) rotate<Shape::kRow>(x + row * vectors, width, factor);
+    return;
+  }
+  const float norm = factor / std::sqrt(static_cast<float>(width));
+  const auto first_step = [&](Floats v, Index index) TIGHTKV_INLINE_LAMBDA {
+    return FirstStep<Shape::kRow, false>{0, norm}(v, index & (vectors - 1));
+  };
+  butterflies(x, vectors, 1, first_step, rows);
+}
+
 /// `unrotate` for rows that follow each other. One at a time, a short row is mostly overhead.
 inline void unrotate_rows(Floats* x, Index rows, int width, float factor) {
   const Index vectors = width / kLanes;

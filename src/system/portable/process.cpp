@@ -2,6 +2,7 @@
 // fork().
 #include "system/process.h"
 
+#include <cstring>
 #include <new>
 
 namespace tightkv::detail::system {
@@ -18,6 +19,11 @@ void* map(std::size_t bytes, bool /*huge_pages*/) {
 void unmap(void* memory, std::size_t /*bytes*/) { ::operator delete(memory, kAlignment); }
 
 void discard(void* /*memory*/, std::size_t /*bytes*/) {}
+void zero(void* memory, std::size_t bytes) { std::memset(memory, 0, bytes); }
+void prefer_huge_pages(void* /*memory*/, std::size_t /*bytes*/, bool /*huge_pages*/) {}
+
+void* publish(const char* /*name*/, std::size_t /*bytes*/) { return nullptr; }
+long process_id() { return 0; }
 
 std::optional<std::size_t> address_space_limit() { return std::nullopt; }
 

@@ -5,13 +5,16 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <span>
 
 #include "common/arithmetic.h"
 
@@ -36,6 +39,29 @@ std::atomic<bool> in_forked_child{false};
 std::size_t distance_to_multiple(const void* memory, std::size_t alignment) {
   const auto address = reinterpret_cast<std::uintptr_t>(memory);
   return round_up(address, alignment) - address;
+}
+
+std::size_t page_bytes() {
+  static const auto bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  return bytes;
+}
+
+std::span<std::byte> whole_pages(void* memory, std::size_t bytes, std::size_t page) {
+  const std::size_t before = distance_to_multiple(memory, page);
+  if (bytes < before + page) return {};
+  return {static_cast<std::byte*>(memory) + before, (bytes - before) / page * page};
+}
+
+/// Returns whether there were pages, which now read as zeros.
+bool give_back(std::span<std::byte> pages) {
+  if (pages.empty()) return false;
+#ifdef TIGHTKV_DARWIN
+  // There MADV_DONTNEED is only a hint. If this fails, the old pages stay.
+  return mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE,
+              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED;
+#else
+  return madvise(pages.data(), pages.size(), MADV_DONTNEED) == 0;
+#endif
 }
 
 #ifdef TIGHTKV_DARWIN
@@ -63,7 +89,7 @@ bool forked_without_exec() {
 
 }  // namespace
 
-void* map(std::size_t bytes, [[maybe_unused]] bool huge_pages) {
+void* map(std::size_t bytes, bool huge_pages) {
   void* mapped = mmap(nullptr, bytes + kHugePageBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
@@ -71,28 +97,50 @@ void* map(std::size_t bytes, [[maybe_unused]] bool huge_pages) {
   std::byte* aligned = static_cast<std::byte*>(mapped) + before;
   if (before != 0) munmap(mapped, before);
   munmap(aligned + bytes, kHugePageBytes - before);
-#ifdef MADV_HUGEPAGE
-  if (huge_pages) madvise(aligned, bytes, MADV_HUGEPAGE);
-#endif
+  if (huge_pages) prefer_huge_pages(aligned, bytes, true);
   return aligned;
 }
 
 void unmap(void* memory, std::size_t bytes) { munmap(memory, bytes); }
 
 void discard(void* memory, std::size_t bytes) {
-  static const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  const std::size_t before = distance_to_multiple(memory, page_bytes);
-  if (bytes < before + page_bytes) return;
-  void* pages = static_cast<std::byte*>(memory) + before;
-  bytes = (bytes - before) / page_bytes * page_bytes;
-#ifdef TIGHTKV_DARWIN
-  // There MADV_DONTNEED is only a hint. If this fails, the old pages stay.
-  static_cast<void>(
-      mmap(pages, bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-#else
-  madvise(pages, bytes, MADV_DONTNEED);
+  give_back(whole_pages(memory, bytes, page_bytes()));
+}
+
+void zero(void* memory, std::size_t bytes) {
+  auto* start = static_cast<std::byte*>(memory);
+  const std::span<std::byte> pages = whole_pages(memory, bytes, page_bytes());
+  // Locked pages cannot be given back.
+  if (!give_back(pages)) return std::fill(start, start + bytes, std::byte{});
+  std::fill(start, pages.data(), std::byte{});
+  std::fill(pages.data() + pages.size(), start + bytes, std::byte{});
+}
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes,
+                       [[maybe_unused]] bool huge_pages) {
+#ifdef MADV_HUGEPAGE
+  const std::span<std::byte> pages = whole_pages(memory, bytes, kHugePageBytes);
+  if (!pages.empty())
+    madvise(pages.data(), pages.size(), huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
 }
+
+void* publish([[maybe_unused]] const char* name, [[maybe_unused]] std::size_t bytes) {
+#if defined(__linux__) && defined(SYS_memfd_create)
+  // Others open it through /proc, so the descriptor stays open.
+  constexpr unsigned kCloseOnExec = 1;
+  const auto file = static_cast<int>(syscall(SYS_memfd_create, name, kCloseOnExec));
+  if (file < 0) return nullptr;
+  if (ftruncate(file, static_cast<off_t>(bytes)) == 0) {
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (memory != MAP_FAILED) return memory;
+  }
+  close(file);
+#endif
+  return nullptr;
+}
+
+long process_id() { return getpid(); }
 
 std::optional<std::size_t> address_space_limit() {
   rlimit limit{};

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "allocation_hooks.h"
-#include "cache/moved_keys.h"
+#include "cache/splice.h"
 #include "cache/state.h"
 #include "reference.h"
 #include "storage/temporary_folder.h"
@@ -77,7 +77,15 @@ struct Scene {
         {"retain", [&] { sequence.retain(1, 0, positions); }},
         {"remove", [&] { sequence.remove(100, 103); }},
         {"close a gap", [&] { sequence.remove(1, 20, true); }},
-        {"turn_keys", [&] { detail::turn_keys(sequence, 1, 10, 130, -3); }},
+        {"move keys",
+         [&] {
+           sequence = detail::with_keys_moved(sequence, std::array{detail::MovedLayer{1}},
+                                              std::array{detail::KeyMove{10, 130, -3}});
+         }},
+        {"splice",
+         [&] {
+           static_cast<void>(detail::splice(cache, std::array{detail::Piece{&fork, 140, 150}}));
+         }},
         {"both ways", [&] { step.attend(sequence, 1, {.causal = false, .chunk = 50}); }},
         {"read_range", [&] { fork.read_range(0, 100, newest.out(), std::nullopt); }},
         {"split a page",

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "cache/moved_keys.h"
+#include "cache/splice.h"
 #include "stress/model.h"
 
 namespace tightkv::test {
@@ -195,7 +195,9 @@ class Walk {
   void turn_keys(Subject& subject, int index) {
     const auto [start, stop] = range_within(subject.model[index].length);
     const std::int64_t by = below(2000) - 1000;
-    detail::turn_keys(subject.sequence, index, start, stop, by);
+    subject.sequence =
+        detail::with_keys_moved(subject.sequence, std::array{detail::MovedLayer{index}},
+                                std::array{detail::KeyMove{start, stop, by}});
     subject.model[index].turn(start, stop, by);
   }
 

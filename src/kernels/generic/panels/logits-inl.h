@@ -168,6 +168,9 @@ class PanelLogits {
       logit = static_cast<float>(slot) >= begin ? logit : splat(-kInfinity);
       logits[slot] = static_cast<float>(slot) < end ? logit : splat(-kInfinity);
     }
+    for (std::uint64_t holes = page.holes(); holes != 0; holes &= holes - 1) {
+      logits[__builtin_ctzll(holes)] = splat(-kInfinity);
+    }
   }
 
   const QueryRows& queries_;

@@ -129,5 +129,5 @@ struct TokenFactors {
 /// Whether to multiply a page's floats as they are, two at a time.
 TIGHTKV_INLINE bool multiplies_pairs(const QueryRows& queries, const PageView& page) {
   return queries.bfloat16_unit != 0 && page.dtype == DType::kBFloat16 && page.turn == 0 &&
-         BFloat16Dot::is_fast();
+         page.stretch == 1 && BFloat16Dot::is_fast();
 }
