@@ -136,6 +136,13 @@ typedef struct tkv_cache_options {
         false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {NULL, NULL}, 0, 0         \
   }
 
+/// These set a field from text that a user has typed, such as "format" to "int4", with the names,
+/// values and errors of the `tightkv` command. For "identity", `text` itself is kept, not a copy.
+TIGHTKV_API tkv_status tkv_layer_options_set(tkv_layer_options* options, const char* name,
+                                             const char* text);
+TIGHTKV_API tkv_status tkv_cache_options_set(tkv_cache_options* options, const char* name,
+                                             const char* text);
+
 typedef struct tkv_attend_options {
   size_t size;
   float scale;             ///< 0 for 1 / sqrt(head_dim).

@@ -14,20 +14,21 @@ if(NOT TIGHTKV_LLAMA_CPP)
   return()
 endif()
 
-file(GLOB plugin_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB plugin_sources CONFIGURE_DEPENDS buffer/*.cpp graph/*.cpp plugin/*.cpp)
 add_library(ggml-tightkv MODULE
   ${plugin_sources} host/host.cpp ${executor_source} $<TARGET_OBJECTS:tightkv_core>)
 set_source_files_properties(${executor_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(ggml-tightkv PROPERTIES
-  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map)
 tightkv_internal(ggml-tightkv)
 target_link_libraries(ggml-tightkv PRIVATE tightkv_llama_cells Threads::Threads ${CMAKE_DL_LIBS})
 # ggml keeps pointers into the plugin, so it is never unloaded.
 target_link_options(ggml-tightkv PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--gc-sections LINKER:-z,nodelete)
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map LINKER:--gc-sections LINKER:-z,nodelete)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Preloading the system's C++ library would hide a newer one that the program brings.
-  target_link_options(ggml-tightkv PRIVATE -static-libstdc++ -static-libgcc)
+  # The unwinder must be the program's own, or an exception of ggml's could not pass through.
+  target_link_options(ggml-tightkv PRIVATE -static-libstdc++)
 endif()
 
 if(TIGHTKV_INSTALL)

@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "cache/option_text.h"
 #include "formats/format.h"
 #include "formats/page.h"
 #include "tightkv/c_api.h"
@@ -27,6 +28,17 @@ NB_MODULE(_core, module) {
   module.attr("DEFAULT_FORMAT") = tightkv::detail::info_of(defaults.format).name;
   module.attr("DEFAULT_RECENT") = defaults.recent;
   module.attr("PAGE_TOKENS") = tightkv::detail::kPageTokens;
+  nanobind::dict variables;
+  for (const std::string_view name : tightkv::detail::kHostOptions)
+    variables[nanobind::cast(name)] = tightkv::detail::variable_of(name).c_str();
+  module.attr("HOST_VARIABLES") = variables;
+  module.def(
+      "check_option",
+      [](std::string_view name, std::string_view text, std::string_view shown) {
+        tightkv::CacheOptions options{.layers = {{}}};
+        tightkv::detail::set_option(options, name, text, shown);
+      },
+      "Raises ValueError, which calls the option `shown`, unless the text is a value of it.");
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);
   tightkv::python::bind_storage(module);

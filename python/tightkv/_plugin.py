@@ -1,21 +1,12 @@
 """Where the llama.cpp plugin is, and the variables that it reads."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from tightkv import _convert
-from tightkv._cache import Cache
-from tightkv._core import DEFAULT_FORMAT
+from tightkv._core import HOST_VARIABLES, check_option
 
 _LIBRARY = Path(__file__).resolve().with_name("libggml-tightkv.so")
-
-# For each keyword of `Cache` that the plugin takes. An empty variable counts as unset.
-VARIABLES = {
-    "format": "TIGHTKV_FORMAT",
-    "value_format": "TIGHTKV_VALUE_FORMAT",
-    "recent": "TIGHTKV_RECENT",
-}
 
 
 def library() -> Path:
@@ -29,14 +20,22 @@ def library() -> Path:
     return _LIBRARY
 
 
-def variables_for(
-    format: str = DEFAULT_FORMAT, value_format: str | None = None, recent: int | None = None
-) -> dict[str, str]:
-    """A value for every variable. Raises what `Cache` would for the same settings."""
-    settings: dict[str, Any] = {"format": _convert.text("format", format)}
-    if value_format is not None:
-        settings["value_format"] = _convert.text("value_format", value_format)
-    if recent is not None:
-        settings["recent"] = _convert.whole("recent", recent, 64)
-    Cache(1, 1, 64, **settings)
-    return {variable: str(settings.get(name, "")) for name, variable in VARIABLES.items()}
+def check(name: str, text: str, shown: str) -> str:
+    """Returns the text if the plugin would take it for that option, or raises ValueError."""
+    check_option(name, text.encode(errors="backslashreplace").decode().replace("\0", "\\0"), shown)
+    return text
+
+
+def variables_for(given: dict[str, str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Each variable's value: the option that is `given`, or else the one in the `environment`.
+
+    An empty one counts as unset.
+    """
+    variables = {}
+    for name, variable in HOST_VARIABLES.items():
+        if name in given:
+            variables[variable] = check(name, given[name], name)
+        else:
+            text = environment.get(variable, "")
+            variables[variable] = text and check(name, text, variable)
+    return variables

@@ -4,8 +4,8 @@ import ctypes
 import os
 from pathlib import Path
 
-from tightkv import _plugin
-from tightkv._core import DEFAULT_FORMAT
+from tightkv import _convert, _plugin
+from tightkv._core import DEFAULT_FORMAT, HOST_VARIABLES
 
 __all__ = ["enable", "library_path"]
 
@@ -18,7 +18,17 @@ def enable(
     The settings are those of `tightkv.Cache`. They replace the `TIGHTKV_*` variables of this
     process. A later call changes them for later contexts; earlier ones keep theirs.
     """
-    variables = _plugin.variables_for(format, value_format, recent)
+    given = {
+        "format": _convert.text("format", format),
+        "value_format": None
+        if value_format is None
+        else _convert.text("value_format", value_format),
+        "recent": None if recent is None else str(_convert.whole("recent", recent, 64)),
+    }
+    inherited = {v: os.getenv(v, "") for name, v in HOST_VARIABLES.items() if name not in given}
+    variables = _plugin.variables_for(
+        {n: text for n, text in given.items() if text is not None}, inherited
+    )
     plugin = library_path()
     try:
         import llama_cpp

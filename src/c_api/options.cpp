@@ -1,7 +1,8 @@
 #include "c_api/options.h"
 
 #include "c_api/arguments.h"
-#include "cache/option_table.h"
+#include "c_api/guard.h"
+#include "cache/option_text.h"
 #include "common/limits.h"
 
 namespace tightkv::detail {
@@ -52,6 +53,36 @@ void take_all(const Table& table, const Given& given, Options& options) {
       take(option.name, given.*option.c_field, options.*option.member);
     }
   });
+}
+
+/// C's constants have the values of the enumerators.
+template <class Field, class T>
+void give(const T& value, const char* /*text*/, Field& to) {
+  to = static_cast<Field>(value);
+}
+
+void give(const std::string& /*value*/, const char* text, const char*& to) { to = text; }
+
+template <class Field, class T>
+void give(const std::optional<T>& value, const char* text, Field& to) {
+  if (value) give(*value, text, to);
+}
+
+template <class Options, class Table, class Struct>
+void set_field(const Table& table, Struct* fields, const char* name, const char* text) {
+  Struct copy = sized("options", fields);
+  with_option_named(table, &required("name", name), [&](const auto& option) {
+    Options parsed;
+    parse_value(name, &required("text", text), parsed.*option.member);
+    give(parsed.*option.member, text, copy.*option.c_field);
+    if (reinterpret_cast<const char*>(&(copy.*option.c_field)) -
+            reinterpret_cast<const char*>(&copy) >=
+        static_cast<std::ptrdiff_t>(copy.size)) {
+      refuse("options has a size of ", copy.size, ", and so no ", name,
+             "; build with a newer c_api.h");
+    }
+  });
+  std::memcpy(fields, &copy, std::min(copy.size, sizeof copy));
 }
 
 std::optional<Rope> rope_of(const tkv_layer_options& given) {
@@ -114,3 +145,16 @@ AttendOptions attend_options_of(const tkv_attend_options* options) {
 }
 
 }  // namespace tightkv::detail
+
+using namespace tightkv;
+using namespace tightkv::detail;
+
+tkv_status tkv_layer_options_set(tkv_layer_options* options, const char* name, const char* text) {
+  return guard([&] { set_field<LayerOptions>(kLayerOptions, options, name, text); });
+}
+
+tkv_status tkv_cache_options_set(tkv_cache_options* options, const char* name, const char* text) {
+  return guard([&] {
+    set_field<CacheOptions>(std::tuple_cat(kCacheOptions, kUnsavedOptions), options, name, text);
+  });
+}

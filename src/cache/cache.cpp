@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "cache/own_memory.h"
 #include "cache/sights.h"
 #include "cache/state.h"
 #include "cache/steps.h"
@@ -79,6 +80,10 @@ void detail::append_and_attend_within(const Cache& owner, int layer,
   for (const SequenceState* state : states) state->check_open();
   append_and_attend(*cache, states, lengths, layer, q, {k, v}, out, options,
                     sights.empty() ? nullptr : sights.data());
+}
+
+void detail::allow_discarding(const Cache& cache) {
+  Access::state(cache)->runtime.pool.allow_discarding();
 }
 
 Stats Cache::stats() const {

@@ -1,6 +1,6 @@
-// Every option of a cache, once. The C API, snapshots and the Python extension all go by these
-// tables. To add one, declare it in options.h, c_api.h and `Cache.__init__`, and give it a line
-// here.
+// Every option of a cache, once. The C API, snapshots, option_text.h and the Python extension go by
+// these tables. To add one, declare it in options.h, c_api.h and `Cache.__init__`, and give it a
+// line here.
 #pragma once
 
 #include <cstdint>

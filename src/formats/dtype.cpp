@@ -1,25 +1,12 @@
 #include "formats/dtype.h"
 
-#include <array>
-
 #include "common/errors.h"
 #include "tightkv/options.h"
 
 namespace tightkv {
-namespace {
-
-struct NamedDType {
-  std::string_view name;
-  DType dtype;
-};
-
-constexpr std::array<NamedDType, 3> kDTypes{
-    {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}}};
-
-}  // namespace
 
 DType parse_dtype(std::string_view name) {
-  return detail::find_named(kDTypes, "dtype", name).dtype;
+  return detail::find_named(detail::kDTypes, "dtype", name).dtype;
 }
 
 std::string_view detail::name_of(DType dtype) {

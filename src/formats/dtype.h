@@ -1,6 +1,7 @@
 // The three float types, and scalar conversions between them.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +10,14 @@
 #include "tightkv/tensor.h"
 
 namespace tightkv::detail {
+
+struct NamedDType {
+  std::string_view name;
+  DType dtype;
+};
+
+inline constexpr std::array<NamedDType, 3> kDTypes{
+    {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}}};
 
 constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 

@@ -104,6 +104,9 @@ class Context:
     def move(self, seq, start, stop, distance):
         api.llama_memory_seq_add(self.memory, seq, start, stop, distance)
 
+    def divide(self, seq, start, stop, divisor):
+        api.llama_memory_seq_div(self.memory, seq, start, stop, divisor)
+
     def clear(self, data):
         api.llama_memory_clear(self.memory, data)
 

@@ -1,201 +1,264 @@
 #include "cells/batch.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
+#include <stdexcept>
 
-#include "formats/dtype.h"
+#include "cache/sights.h"
+#include "cells/token_rows.h"
 
 namespace tightkv::llama {
 namespace {
 
-using detail::row_of;
-using detail::slice_of;
-
-// Bounds the copy that scattered cells need.
-constexpr std::size_t kCellsPerAppend = 512;
-
-bool fuses(const Step& step) { return step.causal && step.appended.size() >= step.queries.size(); }
-
-bool consecutive(std::span<const int> numbers) {
-  return std::adjacent_find(numbers.begin(), numbers.end(),
-                            [](int a, int b) { return b != a + 1; }) == numbers.end();
+bool fuses(const Step& step) {
+  return !step.rows.empty() && step.rows.size() == step.queries.size();
 }
 
-template <class From>
-void copy_query(const BasicTensor<From>& from, std::int64_t from_query, const MutableTensor& to,
-                std::int64_t to_query) {
-  for (std::int64_t head = 0; head < to.shape[1]; ++head) {
-    std::memcpy(row_of(to, to_query, head), row_of(from, from_query, head),
-                sizeof(float) * to.shape[2]);
+template <class T>
+void extend(std::vector<T>& list, const std::vector<T>& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
+/// Calls `call(q, out)` with these queries alone.
+template <class Call>
+void with_queries(std::span<const int> queries, const Tensor& q, const MutableTensor& out,
+                  const Call& call) {
+  detail::Scratch scratch;
+  const Tensor own_q = select_tokens(q, queries, scratch);
+  if (consecutive(queries))
+    return call(own_q, detail::slice_of(out, queries.front(), std::ssize(queries)));
+  const MutableTensor own_out = room_for(std::ssize(queries), out, scratch);
+  call(own_q, own_out);
+  for (std::int64_t i = 0; i < std::ssize(queries); ++i)
+    copy_token(read_only(own_out), i, out, queries[i]);
+}
+
+void fill_query(const MutableTensor& out, std::int64_t query, float value) {
+  const std::span<float> numbers = numbers_of(out, query);
+  std::fill(numbers.begin(), numbers.end(), value);
+}
+
+/// Adds a step that only reads, as part of the one before it if one call can serve both.
+void add_reading(std::vector<Step>& steps, Step step) {
+  Step* last = steps.empty() ? nullptr : &steps.back();
+  if (last == nullptr || last->strand != step.strand || step.strand == nullptr ||
+      last->sights.back().oldest > step.sights.front().oldest ||
+      last->sights.back().newest > step.sights.front().newest) {
+    return steps.push_back(std::move(step));
   }
-}
-
-template <class Void>
-MutableTensor room_for(std::int64_t queries, const BasicTensor<Void>& like,
-                       std::vector<float>& storage) {
-  storage.resize(queries * like.shape[1] * like.shape[2]);
-  return MutableTensor::contiguous(storage.data(), DType::kFloat32, queries, like.shape[1],
-                                   like.shape[2]);
+  extend(last->queries, step.queries);
+  extend(last->sights, step.sights);
 }
 
 }  // namespace
 
-Batch::Batch(std::vector<Step> steps, CellTable& cells, const LayerPools& pools)
-    : steps_(std::move(steps)), cells_(cells), pools_(pools), appended_(cells.layers()) {
-  for (const Step& step : steps_) {
+Batch::Batch(std::span<const NewToken> tokens, const Cache& cache, CellTable& cells,
+             Strands& strands, Staging& staging)
+    : cache_(cache),
+      cells_(cells),
+      strands_(strands),
+      staging_(staging),
+      appended_(layers_of(cache), tokens.empty()),
+      layers_missing_(tokens.empty() ? 0 : layers_of(cache)) {
+  for (const NewToken& token : tokens) {
+    cells.reserve(token.cell);
+    written_.push_back(token.cell);
+  }
+  for (int row = 0; row < std::ssize(tokens); ++row)
+    cells.fill(tokens[row].cell, tokens[row].token).index = row;
+}
+
+Batch::~Batch() {
+  if (!complete()) {
+    for (const Cell cell : written_) cells_.forget(cell, cell + 1);
+    for (std::size_t i = 0; planned() && i < masks_.front().size(); ++i) {
+      const Step& step = masks_.front()[i];
+      if (step.rows.empty()) continue;
+      step.strand->entries.resize(step.held);
+      step.strand->overlong = true;
+    }
+  }
+  staging_.release_all();
+  for (Strand& strand : strands_) strand.in_use = false;
+  strands_.settle();
+}
+
+MaskId Batch::add_mask(std::span<const Mask> masks) {
+  std::vector<Run> runs = find_runs(masks, cells_);
+  if (!complete() && !planned()) {
+    plan(std::move(runs));
+    return 0;
+  }
+  Steps steps;
+  for (Run& run : runs) {
+    std::optional<Step> step = plan_reading(std::move(run), complete(), strands_, cells_);
+    if (!step) throw Unservable("their masks differ");
+    add_reading(steps, std::move(*step));
+  }
+  masks_.push_back(std::move(steps));
+  return masks_.size() - 1;
+}
+
+void Batch::plan(std::vector<Run> runs) {
+  strands_.tidy(false);
+  Steps steps;
+  std::vector<bool> seen(written_.size());
+  for (Run& run : runs) {
+    for (const int row : run.rows) seen[row] = true;
+    if (run.rows.empty()) {
+      steps.push_back(
+          *plan_reading(std::move(run), true, strands_, cells_));  // NOLINT(*-optional-access)
+    } else {
+      const int stream = cells_.stream_of(written_[run.rows.front()]);
+      steps.push_back(plan_append(std::move(run), stream, strands_, cells_));
+    }
+  }
+  // Tokens that no query sees, as a draft model may write them.
+  for (int row = 0; row < std::ssize(written_); ++row) {
+    if (seen[row]) continue;
+    const int stream = cells_.stream_of(written_[row]);
+    if (steps.empty() || !steps.back().queries.empty() || steps.back().strand->stream != stream) {
+      Strand& spare = strands_.splice(stream, {});
+      spare.in_use = spare.spare = true;
+      steps.emplace_back().strand = &spare;
+    }
+    steps.back().rows.push_back(row);
+  }
+  strands_.settle();
+
+  for (const Step& step : steps) {
+    if (step.rows.empty()) continue;
     std::vector<Entry>& entries = step.strand->entries;
-    const std::size_t needed = entries.size() + step.appended.size();
+    const std::size_t needed = entries.size() + step.rows.size();
     if (needed > entries.capacity()) entries.reserve(needed + needed / 2);
     if (!fuses(step)) continue;
-    fused_queries_.insert(fused_queries_.end(), step.queries.begin(), step.queries.end());
-    fused_cells_.insert(fused_cells_.end(), step.appended.end() - std::ssize(step.queries),
-                        step.appended.end());
-    fused_lengths_.push_back(std::ssize(step.queries));
+    fused_.sequences.push_back(&step.strand->sequence);
+    fused_.lengths.push_back(std::ssize(step.rows));
+    extend(fused_.queries, step.queries);
+    extend(fused_.rows, step.rows);
+    extend(fused_.sights, step.sights);
+  }
+  for (const Step& step : masks_.emplace_back(std::move(steps))) enter(step);
+}
+
+/// A token of several sequences is at home in the first, whose query it is.
+void Batch::enter(const Step& step) noexcept {
+  for (const int row : step.rows) {
+    const Cell cell = written_[row];
+    if (cells_[cell].home == nullptr) cells_.set_home(cell, step.strand, step.strand->size());
+    step.strand->entries.push_back({cell, cells_[cell].stamp});
   }
 }
 
-template <class Call>
-void Batch::with_queries(std::span<const int> queries, const Tensor& q, const MutableTensor& out,
-                         const Call& call) {
-  const std::int64_t count = std::ssize(queries);
-  if (consecutive(queries)) {
-    return call(slice_of(q, queries.front(), count), slice_of(out, queries.front(), count));
+template <class Test>
+void Batch::append(int layer, const Test& left_out) {
+  for (const Step& step : masks_.front()) {
+    if (step.rows.empty() || left_out(step) || step.strand->sequence.length(layer) != step.held)
+      continue;
+    detail::Scratch scratch;
+    step.strand->sequence.append(
+        layer, select_tokens(read_only(staging_.rows({layer, kKeys})), step.rows, scratch),
+        select_tokens(read_only(staging_.rows({layer, kValues})), step.rows, scratch));
   }
-  const MutableTensor own_q = room_for(count, q, gathered_queries_);
-  const MutableTensor own_out = room_for(count, out, gathered_output_);
-  for (std::int64_t i = 0; i < count; ++i) copy_query(q, queries[i], own_q, i);
-  call(Tensor{own_q.data, own_q.dtype, own_q.shape, own_q.strides}, own_out);
-  for (std::int64_t i = 0; i < count; ++i) copy_query(own_out, i, out, queries[i]);
 }
 
-std::optional<MaskId> Batch::add_mask(std::vector<Run> runs) {
-  if (later_masks_.size() == std::numeric_limits<std::underlying_type_t<MaskId>>::max())
-    return std::nullopt;
-  std::vector<Prefix> prefixes;
-  for (Run& run : runs) {
-    std::vector<bool> seen(cells_.size());
-    for (const Cell cell : run.seen) seen.at(cell) = true;
-    const std::size_t before = prefixes.size();
-    for (const Step& step : steps_) {
-      if (const auto length = length_holding(step, seen, run.seen.size())) {
-        prefixes.push_back({step.strand, *length, std::move(run.queries)});
-        break;
-      }
+void Batch::mark_appended(int layer) noexcept {
+  appended_[layer] = true;
+  --layers_missing_;
+  staging_.release(layer);
+}
+
+bool Batch::zero_rows_that_are_not_finite(int layer) {
+  bool found = false;
+  for (const Side side : {kKeys, kValues}) {
+    const MutableTensor rows = staging_.rows({layer, side});
+    for (std::int64_t row = 0; row < rows.shape[0]; ++row) {
+      if (!zero_if_not_finite(rows, row)) continue;
+      cells_.set_not_finite(written_[row]);
+      found = true;
     }
-    if (prefixes.size() == before) return std::nullopt;
   }
-  later_masks_.push_back(std::move(prefixes));
-  return static_cast<MaskId>(later_masks_.size());
+  return found;
 }
 
-std::optional<std::int64_t> Batch::length_holding(const Step& step, const std::vector<bool>& seen,
-                                                  std::size_t count) const {
-  const std::vector<Entry>& entries = step.strand->entries;
-  const std::size_t old = std::min(count, entries.size());
-  if (count - old > (settled_ ? 0 : step.appended.size())) return std::nullopt;
-  for (std::size_t i = 0; i < count; ++i) {
-    if (!seen[i < old ? entries[i].cell : step.appended[i - old]]) return std::nullopt;
+bool Batch::fully_written() const {
+  for (int layer = 0; layer < std::ssize(appended_); ++layer) {
+    if (!appended_[layer] && !(staging_.has({layer, kKeys}) && staging_.has({layer, kValues})))
+      return false;
   }
-  return (old == 0 ? 0 : entries[old - 1].position + 1) + static_cast<std::int64_t>(count - old);
+  return true;
+}
+
+void Batch::flush() {
+  if (!complete() && !planned()) plan({});
+  for (int layer = 0; layer < std::ssize(appended_); ++layer) {
+    if (appended_[layer]) continue;
+    zero_rows_that_are_not_finite(layer);
+    append(layer, [](const Step&) { return false; });
+    mark_appended(layer);
+  }
 }
 
 void Batch::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-                   AttendOptions options) {
-  const bool fusing = !appended_[layer] && mask == MaskId::kPlanned && !fused_queries_.empty();
+                   const AttendOptions& options) {
+  try {
+    attend_finite(layer, mask, q, out, options);
+  } catch (const std::invalid_argument&) {
+    // The core refuses numbers that are not finite. They must spoil only their own sequence.
+    detail::Scratch scratch;
+    const MutableTensor finite_q = room_for(q.shape[0], q, scratch);
+    std::vector<std::int64_t> spoilt;
+    for (std::int64_t query = 0; query < q.shape[0]; ++query) {
+      copy_token(q, query, finite_q, query);
+      if (zero_if_not_finite(finite_q, query)) spoilt.push_back(query);
+    }
+    if (!zero_rows_that_are_not_finite(layer) && spoilt.empty()) throw;
+    attend_finite(layer, mask, read_only(finite_q), out, options);
+    for (const std::int64_t query : spoilt)
+      fill_query(out, query, std::numeric_limits<float>::quiet_NaN());
+  }
+  if (!cells_.all_finite()) spoil_what_sees_no_number(masks_[mask], out);
+}
+
+void Batch::attend_finite(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+                          const AttendOptions& options) {
+  const bool fusing = !appended_[layer] && mask == 0 && !fused_.queries.empty();
+  const auto is_fused = [&](const Step& step) { return fusing && fuses(step); };
   if (!appended_[layer]) {
-    for (const Step& step : steps_)
-      append(layer, step, fusing && fuses(step) ? step.queries.size() : 0);
-    if (fusing) append_and_attend(layer, q, out, options);
-    appended_[layer] = true;
-  }
-  if (mask == MaskId::kPlanned) {
-    for (const Step& step : steps_) {
-      if (fusing && fuses(step)) continue;
-      options.causal = step.causal;
-      attend_only(step.strand->sequence(layer), step.queries, q, out, options);
+    append(layer, is_fused);
+    if (fusing) {
+      detail::Scratch scratch;
+      const Tensor k =
+          select_tokens(read_only(staging_.rows({layer, kKeys})), fused_.rows, scratch);
+      const Tensor v =
+          select_tokens(read_only(staging_.rows({layer, kValues})), fused_.rows, scratch);
+      with_queries(fused_.queries, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
+        detail::append_and_attend_within(cache_, layer, fused_.sequences, own_q, k, v,
+                                         fused_.lengths, fused_.sights, own_out, options);
+      });
     }
-    return;
+    mark_appended(layer);
   }
-  options.causal = false;
-  for (const Prefix& prefix : later_masks_[static_cast<std::size_t>(mask) - 1]) {
-    Sequence start = prefix.strand->sequence(layer).fork();
-    start.truncate(prefix.length);
-    attend_only(start, prefix.queries, q, out, options);
-  }
-}
-
-void Batch::append(int layer, const Step& step, std::size_t held_back) {
-  std::optional<Sequence>& slot = step.strand->sequences[layer];
-  Sequence& sequence = slot ? *slot : slot.emplace(pools_.cache(layer).sequence());
-  if (sequence.length() > step.strand->length()) sequence.truncate(step.strand->length());
-  std::span<const Cell> rest(step.appended.data(), step.appended.size() - held_back);
-  while (!rest.empty()) {
-    const std::span<const Cell> cells = rest.first(std::min(rest.size(), kCellsPerAppend));
-    sequence.append(0, staged_rows({layer, kKeys}, cells), staged_rows({layer, kValues}, cells));
-    rest = rest.subspan(cells.size());
-  }
-}
-
-void Batch::append_and_attend(int layer, const Tensor& q, const MutableTensor& out,
-                              const AttendOptions& options) {
-  std::vector<Sequence*> sequences;
-  for (const Step& step : steps_) {
-    if (fuses(step)) sequences.push_back(&step.strand->sequence(layer));
-  }
-  with_queries(fused_queries_, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
-    pools_.cache(layer).attend(0, sequences, own_q, staged_rows({layer, kKeys}, fused_cells_),
-                               staged_rows({layer, kValues}, fused_cells_), fused_lengths_, own_out,
-                               options);
-  });
-}
-
-void Batch::attend_only(const Sequence& sequence, std::span<const int> queries, const Tensor& q,
-                        const MutableTensor& out, const AttendOptions& options) {
-  const std::int64_t length = sequence.length();
-  with_queries(queries, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
-    const std::int64_t count = own_q.shape[0];
-    if (length == 0) {
-      std::memset(own_out.data, 0, sizeof(float) * count * own_out.strides[0]);
-      return;
+  for (const Step& step : masks_[mask]) {
+    if (is_fused(step) || step.queries.empty()) continue;
+    if (step.strand == nullptr) {
+      for (const int query : step.queries) fill_query(out, query, 0);
+      continue;
     }
-    // A call takes no more queries than there are tokens. A causal run never has more.
-    for (std::int64_t first = 0; first < count; first += length) {
-      const std::int64_t taken = std::min(length, count - first);
-      sequence.attend(0, slice_of(own_q, first, taken), slice_of(own_out, first, taken), options);
-    }
-  });
-}
-
-Tensor Batch::staged_rows(Part part, std::span<const Cell> cells) {
-  const std::byte* rows = cells_.row(part, cells.front());
-  if (!consecutive(cells)) {
-    const std::size_t row_bytes = cells_.row_bytes(part);
-    std::vector<std::byte>& copy = gathered_rows_[part.side];
-    copy.resize(cells.size() * row_bytes);
-    for (std::size_t i = 0; i < cells.size(); ++i) {
-      std::memcpy(&copy[i * row_bytes], cells_.row(part, cells[i]), row_bytes);
-    }
-    rows = copy.data();
+    with_queries(step.queries, q, out, [&](const Tensor& own_q, const MutableTensor& own_out) {
+      detail::attend_within(step.strand->sequence, layer, own_q, step.sights, own_out, options);
+    });
   }
-  return pools_.tensor<const void>(part, rows, std::ssize(cells));
 }
 
-bool Batch::complete() const {
-  const std::span<const int> layers = pools_.layers();
-  return settled_ ||
-         std::all_of(layers.begin(), layers.end(), [&](int layer) { return appended_[layer]; }) ||
-         std::all_of(steps_.begin(), steps_.end(),
-                     [](const Step& step) { return step.appended.empty(); });
-}
-
-void Batch::settle() noexcept {
-  settled_ = true;
-  for (const Step& step : steps_) {
-    auto position = static_cast<std::int32_t>(step.strand->length());
-    for (const Cell cell : step.appended) {
-      step.strand->entries.push_back({cell, position++, cells_.stamp(cell)});
-      cells_.unstage(cell);
+void Batch::spoil_what_sees_no_number(const Steps& steps, const MutableTensor& out) const {
+  for (const Step& step : steps) {
+    std::int64_t next = 0;  // No entry from the query's oldest to this one is spoilt.
+    for (std::size_t i = 0; i < step.sights.size(); ++i) {
+      const auto [oldest, newest] = step.sights[i];
+      next = std::max(next, oldest);
+      while (next <= newest && !cells_[step.strand->entries[next].cell].not_finite) ++next;
+      if (next <= newest) fill_query(out, step.queries[i], std::numeric_limits<float>::quiet_NaN());
     }
   }
 }

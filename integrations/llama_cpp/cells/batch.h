@@ -1,91 +1,87 @@
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
+#include <deque>
 #include <span>
 #include <vector>
 
-#include "cells/layer_pools.h"
-#include "cells/mask.h"
-#include "cells/strand.h"
+#include "cells/planner.h"
+#include "cells/staging.h"
 
 namespace tightkv::llama {
 
-/// A run, and the strand that holds what it sees once `appended` has joined it.
-struct Step {
-  Strand* strand = nullptr;
-  std::vector<Cell> appended;  // All staged.
-  std::vector<int> queries;
-  bool causal = true;
+/// A token that a batch writes.
+struct NewToken {
+  Cell cell;
+  Token token;
 };
 
-/// Which of a batch's masks a layer attends through: the one that it was planned from, or a later.
-enum class MaskId : std::uint8_t { kPlanned };
+/// Which of a batch's masks a layer attends through. The first is the one that it is planned from.
+using MaskId = std::size_t;
 
-/// The steps of one batch, which every layer takes in its turn. The strands' entries do not change
-/// until `settle`, so a batch that stops half way has no effect.
+/// One of llama.cpp's micro-batches, which every layer takes in its turn. If it is destroyed before
+/// all have, its tokens are forgotten, and the others stay as they were.
 class Batch {
  public:
-  Batch(std::vector<Step> steps, CellTable& cells, const LayerPools& pools);
+  /// A batch with no tokens only reads, as a draft model may.
+  Batch(std::span<const NewToken> tokens, const Cache& cache, CellTable& cells, Strands& strands,
+        Staging& staging);
+  ~Batch();
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
 
-  /// Adds a mask whose every run sees the start of one step's tokens, or returns nothing. Layers
-  /// that share a cache may attend with only the queries whose logits are wanted.
-  std::optional<MaskId> add_mask(std::vector<Run> runs);
+  [[nodiscard]] std::span<const Cell> written() const { return written_; }
 
-  /// `q` is [queries, heads, key_dim] and `out` [queries, heads, value_dim], in float32. A layer
-  /// may come again, when a later one shares its cache.
+  /// Throws Unservable if a later mask needs the tokens in another order than the first.
+  MaskId add_mask(std::span<const Mask> masks);
+
+  /// `q` is [queries, heads, key_dim] and `out` [queries, heads, value_dim], in float32. The
+  /// layer's rows have been staged. It may come again, when a later layer shares its cache.
   void attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-              AttendOptions options);
+              const AttendOptions& options);
 
-  /// Whether every layer that is served holds the batch's tokens.
-  [[nodiscard]] bool complete() const;
-  [[nodiscard]] bool settled() const { return settled_; }
+  /// Whether every layer has its rows, if only staged.
+  [[nodiscard]] bool fully_written() const;
+  /// Whether every layer has them in its pages.
+  [[nodiscard]] bool complete() const { return layers_missing_ == 0; }
+  [[nodiscard]] bool planned() const { return !masks_.empty(); }
 
-  /// Makes the tokens part of their strands, and unstages them.
-  void settle() noexcept;
+  /// Completes a batch that is fully written, though some layers have not attended.
+  void flush();
 
  private:
-  /// Queries that all see the first `length` positions of a strand.
-  struct Prefix {
-    const Strand* strand;
-    std::int64_t length;
-    std::vector<int> queries;
-  };
+  using Steps = std::vector<Step>;
 
-  /// The length of the step's strand that holds these many cells and no others, if any does.
-  [[nodiscard]] std::optional<std::int64_t> length_holding(const Step& step,
-                                                           const std::vector<bool>& seen,
-                                                           std::size_t count) const;
+  void plan(std::vector<Run> runs);
+  void enter(const Step& step) noexcept;
 
-  /// Appends all but the last `held_back` of the step's cells.
-  void append(int layer, const Step& step, std::size_t held_back);
-  void append_and_attend(int layer, const Tensor& q, const MutableTensor& out,
-                         const AttendOptions& options);
-  void attend_only(const Sequence& sequence, std::span<const int> queries, const Tensor& q,
-                   const MutableTensor& out, const AttendOptions& options);
+  /// Appends the layer's rows to each strand that lacks them, unless `left_out(step)`.
+  template <class Test>
+  void append(int layer, const Test& left_out);
+  void mark_appended(int layer) noexcept;
+  bool zero_rows_that_are_not_finite(int layer);
 
-  /// The staged rows of `cells`, copied only if they are not consecutive.
-  Tensor staged_rows(Part part, std::span<const Cell> cells);
+  void attend_finite(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+                     const AttendOptions& options);
+  void spoil_what_sees_no_number(const Steps& steps, const MutableTensor& out) const;
 
-  /// Calls `call(q, out)` with these queries alone, copied only if they are not consecutive.
-  template <class Call>
-  void with_queries(std::span<const int> queries, const Tensor& q, const MutableTensor& out,
-                    const Call& call);
-
-  std::vector<Step> steps_;
+  const Cache& cache_;
   CellTable& cells_;
-  const LayerPools& pools_;
+  Strands& strands_;
+  Staging& staging_;
+  std::vector<Cell> written_;   // By row.
+  std::deque<Steps> masks_;     // By MaskId.
   std::vector<bool> appended_;  // By layer.
-  bool settled_ = false;
-  std::vector<std::vector<Prefix>> later_masks_;  // By MaskId, less one.
+  int layers_missing_;
 
-  // The steps that append their queries' own tokens, which all attend in one call.
-  std::vector<int> fused_queries_;
-  std::vector<Cell> fused_cells_;
-  std::vector<std::int64_t> fused_lengths_;
-
-  std::array<std::vector<std::byte>, 2> gathered_rows_;  // By Side.
-  std::vector<float> gathered_queries_;
-  std::vector<float> gathered_output_;
+  /// The steps that append a token for each query, which all attend in one call.
+  struct {
+    std::vector<Sequence*> sequences;
+    std::vector<std::int64_t> lengths;
+    std::vector<int> queries;
+    std::vector<int> rows;
+    std::vector<detail::Sight> sights;
+  } fused_;
 };
 
 }  // namespace tightkv::llama

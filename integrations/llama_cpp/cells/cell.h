@@ -24,6 +24,14 @@ struct Part {
   bool operator==(const Part&) const = default;
 };
 
+/// What a graph says of a token. Either is -1 if it does not, as for the id of an image's token.
+struct Token {
+  std::int32_t id = -1;
+  std::int32_t position = -1;
+
+  bool operator==(const Token&) const = default;
+};
+
 /// The cache is used in a way that tightkv cannot serve, so llama.cpp must go on with its own.
 class Unservable : public std::runtime_error {
  public:

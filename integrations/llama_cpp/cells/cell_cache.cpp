@@ -1,216 +1,198 @@
 #include "cells/cell_cache.h"
 
+#include <algorithm>
 #include <cstring>
-#include <functional>
-#include <new>
-
-#include "cells/planner.h"
+#include <utility>
 
 namespace tightkv::llama {
 
-CellCache::CellCache(CellTable cells, const PageSettings& settings)
-    : cells_(std::move(cells)),
-      pools_(cells_.layers(), settings),
-      read_(cells_, settings.parallel_for),
-      written_(cells_, settings.parallel_for) {}
+CellCache::CellCache(std::vector<LayerRows> tensors, int streams, Cell cells_per_stream,
+                     CacheOptions settings)
+    : tensors_(std::move(tensors)),
+      settings_(std::move(settings)),
+      cells_(streams, cells_per_stream),
+      served_(tensors_.size(), -1),
+      first_shifted_layer_(layers()) {
+  for (const LayerRows& layer : tensors_)
+    one_row_.resize(std::max({one_row_.size(), layer[kKeys].row_bytes, layer[kValues].row_bytes}));
+}
 
-void CellCache::serve(int layer, const LayerShape& shape) {
-  if (pools_.serves(layer)) {
-    if (pools_.shape(layer) == shape) return;
-    throw Unservable("a layer is attended with heads of two sizes");
+void CellCache::serve(const ModelDescription& model) {
+  CacheOptions options = settings_;
+  options.layers.clear();
+  std::vector<LayerRows> tensors;
+  for (int layer = 0; layer < layers(); ++layer) {
+    const auto& [shape, rope] = model[layer];
+    served_[layer] = shape ? static_cast<int>(tensors.size()) : -1;
+    if (!shape) continue;
+    LayerOptions& own = options.layers.emplace_back(settings_.layers.front());
+    own.kv_heads = shape->heads;
+    own.head_dim = shape->key_dim;
+    own.value_dim = shape->value_dim;
+    own.rope = rope;
+    tensors.push_back(tensors_[layer]);
   }
-  // The strands so far lack the layer, and so must start again.
-  if (settled_batches_ != 0) {
-    stage_everything();
-    saved_.forget();
-  }
-  pools_.add(layer, shape);
+  pages_ = std::make_unique<PagedCells>(options, std::move(tensors), cells_, restored_);
 }
 
-void CellCache::begin_change() noexcept {
-  end_batch();
-  reader_.reset();
-  copied_streams_.reset();
-  if (read_.empty()) return;
-  try {
-    saved_.remember(strands_, cells_, read_);
-  } catch (const std::bad_alloc&) {
-    saved_.forget();  // That frees memory, and costs a restore no more than encoding again.
-  }
-  read_.clear();
-}
-
-void CellCache::overwrite(std::span<const Cell> cells) {
-  begin_change();
-  written_.clear();
-  for (const Cell cell : cells) cells_.overwrite(cell);
-}
-
-void CellCache::forget(Cell first, Cell stop) noexcept {
-  begin_change();
-  written_.clear();
-  cells_.forget(first, stop);
-  if (stop - first == cells_.size()) strands_.clear();
-}
-
-void CellCache::plan(std::span<const Mask> masks, std::span<const Cell> written) {
-  begin_change();
-  written_.clear();
-  std::vector<Run> runs = find_runs(masks, written);
-  tidy(strands_, cells_);
-  saved_.make_room(cells_, pools_);
-
-  Planner planner(strands_, cells_);
-  std::vector<Step> steps;
-  steps.reserve(runs.size());
-  for (Run& run : runs) steps.push_back(planner.plan(std::move(run)));
-  batches_with_holes_ = planner.left_holes() ? batches_with_holes_ + 1 : 0;
-  if (batches_with_holes_ >= kMostSlides) throw sliding_window();
-  stage_appended(steps);
-  batch_.emplace(std::move(steps), cells_, pools_);
-}
-
-/// A run may see cells of several strands, and then those of all but one are encoded again.
-void CellCache::stage_appended(std::span<const Step> steps) {
-  std::optional<PageReader> reader;
-  for (const Step& step : steps) {
-    for (const Cell cell : step.appended) {
-      if (cells_.staged(cell)) continue;
-      stage(cell, cell + 1, reader ? *reader : reader.emplace(strands_, cells_, pools_));
-    }
-  }
-}
-
-void CellCache::stage(Cell first, Cell stop, PageReader& reader) {
-  const auto paged_only = [&](Cell cell) { return cells_.paged_only(cell); };
-  for_each_range(first, stop, paged_only, [&](Cell begin, Cell end) {
-    for (const int layer : pools_.layers()) {
+/// The pages lie where the rows must go, so those wait elsewhere meanwhile.
+void CellCache::leave_pages() {
+  struct Range {
+    Part part;
+    Cell first;
+    Cell stop;
+    std::size_t offset;
+  };
+  std::vector<Range> ranges;
+  std::size_t bytes = 0;
+  for (int layer = 0; layer < layers(); ++layer) {
+    for (int stream = 0; serves(layer) && stream < cells_.streams(); ++stream) {
       for (const Part part : {Part{layer, kKeys}, Part{layer, kValues}}) {
-        reader.read(part, begin, end, cells_.row(part, begin));
+        const Range& range =
+            ranges.emplace_back(Range{part, cells_.begin_of(stream), cells_.end_of(stream), bytes});
+        bytes += (range.stop - range.first) * rows(part).row_bytes;
       }
     }
-    for (Cell cell = begin; cell < end; ++cell) cells_.stage(cell);
+  }
+  const detail::system::Mapping waiting(bytes + 1, false);
+  for (const auto& [part, first, stop, offset] : ranges) {
+    pages_->read(paged(part), first, stop, Reading::kToCompute, waiting.data() + offset);
+  }
+  pages_.reset();
+  for (const auto& [part, first, stop, offset] : ranges) {
+    const std::size_t size = (stop - first) * rows(part).row_bytes;
+    std::memcpy(rows(part).of(first), waiting.data() + offset, size);
+    detail::system::discard(waiting.data() + offset, size);
+  }
+}
+
+void CellCache::expose() {
+  const bool was_paged = pages_ != nullptr;
+  if (was_paged) leave_pages();
+  cells_.for_each_token([&](Cell cell) {
+    CellState& state = cells_.edit(cell);
+    if (was_paged || state.origin == Origin::kRestored) state.origin = Origin::kExposed;
+    state.token.position = -1;  // The code may be a shift.
+    state.unshifted = false;
   });
 }
 
-std::optional<MaskId> CellCache::add_mask(std::span<const Mask> masks) {
-  return batch_ ? batch_->add_mask(find_runs(masks, {})) : std::nullopt;
+void CellCache::begin_batch(std::span<const NewToken> tokens) {
+  if (pages_) return void(pages_->begin_batch(tokens));
+  for (const auto& [cell, token] : tokens) {
+    cells_.reserve(cell);
+    cells_.fill(cell, token);
+  }
 }
 
-void CellCache::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-                       const AttendOptions& options) {
-  if (!batch_) throw std::logic_error("a layer attends before its batch is planned");
-  batch_->attend(layer, mask, q, out, options);
-  // During the first batch, more layers may yet ask to be served.
-  if (settled_batches_ != 0 || std::ssize(pools_.layers()) == cells_.layers()) settle();
+CellCache::Cells CellCache::cells_at(Part part, std::size_t offset, std::size_t bytes) const {
+  const std::size_t row = rows(part).row_bytes;
+  return {static_cast<Cell>(offset / row), static_cast<Cell>(detail::ceil_div(offset + bytes, row)),
+          offset % row == 0 && bytes % row == 0};
 }
 
-void CellCache::settle() noexcept {
-  if (!batch_ || batch_->settled() || !batch_->complete()) return;
-  batch_->settle();
-  ++settled_batches_;
-  cells_.give_back(pools_.layers());
-}
-
-void CellCache::end_batch() noexcept {
-  settle();
-  batch_.reset();
-}
-
-void CellCache::read(Part part, Cell first, Cell stop, std::byte* out) {
-  end_batch();
-  const std::size_t row_bytes = cells_.row_bytes(part);
-  const auto in_pages = [&](Cell cell) {
-    return pools_.serves(part.layer) && cells_.paged_only(cell);
-  };
-  for_each_range(first, stop, in_pages, [&](Cell begin, Cell end) {
-    PageReader& reader = reader_ ? *reader_ : reader_.emplace(strands_, cells_, pools_);
-    reader.read(part, begin, end, out + (begin - first) * row_bytes);
-  });
-  for_each_range(first, stop, std::not_fn(in_pages), [&](Cell begin, Cell end) {
-    std::memcpy(out + (begin - first) * row_bytes, cells_.row(part, begin),
-                (end - begin) * row_bytes);
-  });
-  read_.add(part, first, stop, out);
-}
-
-void CellCache::write(Part part, Cell first, Cell stop, const std::byte* rows) {
-  begin_change();
-  const bool starts_cells = part == Part{0, kKeys};
-  if (starts_cells && last_written_ != part) written_.clear();
-  last_written_ = part;
+bool CellCache::read(Part part, std::size_t offset, std::span<std::byte> out,
+                     Reading reading) noexcept {
+  if (!serves(part.layer)) {
+    std::copy_n(rows(part).data + offset, out.size(), out.data());
+    return true;
+  }
+  const auto [first, stop, whole] = cells_at(part, offset, out.size());
+  if (whole) return pages_->read(paged(part), first, stop, reading, out.data());
+  bool found = true;
+  const std::size_t row = rows(part).row_bytes;
   for (Cell cell = first; cell < stop; ++cell) {
-    if (!starts_cells && cells_.paged_only(cell)) stage_everything();
-    cells_.overwrite(cell);
+    found = pages_->read(paged(part), cell, cell + 1, reading, one_row_.data()) && found;
+    const std::size_t skipped = cell == first ? offset % row : 0;
+    const std::size_t taken = std::min(row - skipped, out.size());
+    std::copy_n(one_row_.data() + skipped, taken, out.data());
+    out = out.subspan(taken);
   }
-  std::memcpy(cells_.row(part, first), rows, (stop - first) * cells_.row_bytes(part));
-  written_.add(part, first, stop, rows);
-  if (!written_.finished()) return;
-  try {
-    saved_.relink(strands_, cells_, written_);
-    tidy(strands_, cells_);
-  } catch (const std::bad_alloc&) {
-    saved_.forget();  // Whatever was not linked is still staged.
+  return found;
+}
+
+void CellCache::write(Part part, std::size_t offset, std::span<const std::byte> bytes) {
+  const auto [first, stop, whole] = cells_at(part, offset, bytes.size());
+  if (serves(part.layer)) {
+    if (whole && pages_->restore(paged(part), first, stop, bytes.data())) return;
+    expose();
   }
-  written_.clear();
-  cells_.give_back(pools_.layers());
+  std::copy(bytes.begin(), bytes.end(), rows(part).data + offset);
+  if (!pages_) note_rows_written(part, first, stop);
+}
+
+void CellCache::memset(Part part, std::size_t offset, std::size_t bytes, std::byte value) {
+  const auto [first, stop, whole] = cells_at(part, offset, bytes);
+  if (whole && value == std::byte{}) return zero(part, first, stop);
+  if (serves(part.layer)) expose();
+  std::fill_n(rows(part).data + offset, bytes, value);
+}
+
+void CellCache::note_rows_written(Part part, Cell first, Cell stop) {
+  const bool starts_tokens = part == Part{};
+  if (!std::exchange(restore_begun_, starts_tokens) && starts_tokens) ++restores_;
+  if (starts_tokens) cells_.forget(first, stop);
+  for (Cell cell = first; cell < stop; ++cell) {
+    if (starts_tokens) {
+      cells_.reserve(cell);
+      CellState& state = cells_.fill(cell, {});
+      state.origin = Origin::kRestored;
+      state.index = restores_;
+    } else if (cells_[cell].stamp != kEmpty && cells_[cell].origin == Origin::kComputed) {
+      cells_.edit(cell).origin = Origin::kExposed;
+    }
+  }
+}
+
+void CellCache::zero(Part part, Cell first, Cell stop) noexcept {
+  if (serves(part.layer)) return pages_->forget(first, stop);
+  detail::system::zero(rows(part).of(first), (stop - first) * rows(part).row_bytes);
+  if (!pages_) cells_.forget(first, stop);
+}
+
+void CellCache::clear() noexcept {
+  for (int layer = 0; layer < layers(); ++layer) {
+    for (const Side side : {kKeys, kValues}) zero({layer, side}, 0, cells_.size());
+  }
 }
 
 void CellCache::copy_stream(Part part, int from, int to) {
-  if (copied_streams_ != std::pair(from, to)) share_stream(from, to);
-  const Cell first = from * cells_.cells_per_stream();
-  const Cell offset = (to - from) * cells_.cells_per_stream();
-  const auto in_rows = [&](Cell cell) {
-    return pools_.serves(part.layer) ? cells_.staged(cell) : cells_.stamp(cell) != kEmpty;
-  };
-  for_each_range(first, first + cells_.cells_per_stream(), in_rows, [&](Cell begin, Cell end) {
-    std::memcpy(cells_.row(part, begin + offset), cells_.row(part, begin),
-                (end - begin) * cells_.row_bytes(part));
+  if (serves(part.layer)) {
+    if (paged(part) == Part{}) pages_->copy_stream(from, to);
+    return;
+  }
+  std::copy(rows(part).of(cells_.begin_of(from)), rows(part).of(cells_.begin_of(from + 1)),
+            rows(part).of(cells_.begin_of(to)));
+  if (pages_ || part != Part{}) return;
+  cells_.forget(cells_.begin_of(to), cells_.begin_of(to + 1));
+  cells_.copy_stream(from, to);
+}
+
+std::optional<KeyShift> CellCache::prepare_shift(std::vector<LayerShift> layers,
+                                                 std::span<const std::int32_t> by_cell) {
+  for (LayerShift& shift : layers) shift.layer = served_[shift.layer];
+  return pages_->prepare_shift(layers, by_cell);
+}
+
+void CellCache::note_shift(std::span<const std::int32_t> by_cell, int first_layer) noexcept {
+  // Another device may cut a shift into pieces, of which only one counts.
+  first_shifted_layer_ = std::min(first_shifted_layer_, first_layer);
+  if (first_layer != first_shifted_layer_) return;
+  cells_.for_each_token([&](Cell cell) {
+    CellState& state = cells_.edit(cell);
+    const std::int64_t position = std::int64_t{state.token.position} + by_cell[cell];
+    if (state.token.position >= 0)
+      state.token.position = std::in_range<std::int32_t>(position) && position >= 0
+                                 ? static_cast<std::int32_t>(position)
+                                 : -1;
+    state.unshifted = false;
   });
 }
 
-void CellCache::share_stream(int from, int to) {
-  const Cell size = cells_.cells_per_stream();
-  const Cell offset = (to - from) * size;
-  forget(to * size, (to + 1) * size);
-  strands_.remove_if([&](const Strand& strand) { return strand.stream == to; });
-  Strands copies;
-  for (const Strand& strand : strands_) {
-    if (strand.stream != from) continue;
-    Strand& copy = copies.emplace_back(strand.fork());
-    copy.stream = to;
-    for (Entry& entry : copy.entries) {
-      entry = entry.live(cells_) ? Entry{entry.cell + offset, entry.position, entry.stamp}
-                                 : Entry{.position = entry.position};
-    }
-  }
-  strands_.splice(strands_.end(), copies);
-  for (Cell cell = from * size; cell < (from + 1) * size; ++cell) cells_.share(cell, cell + offset);
-  copied_streams_ = {from, to};
-}
-
-void CellCache::shift(const KeyShift& shift) {
-  begin_change();
-  batches_with_holes_ = 0;  // The next hole is this shift's, and no sign of a window.
-  try {
-    shift.apply(strands_, cells_, pools_);
-  } catch (...) {
-    forget(0, cells_.size());
-    throw;
-  }
-}
-
-void CellCache::stage_everything() {
-  begin_change();
-  if (!strands_.empty()) {
-    PageReader reader(strands_, cells_, pools_);
-    stage(0, cells_.size(), reader);
-    strands_.clear();
-  }
-  // The code may write to cells that were empty.
-  for (Cell cell = 0; cell < cells_.size(); ++cell) {
-    if (cells_.stamp(cell) == kEmpty) cells_.overwrite(cell);
-  }
+void CellCache::note_failed_shift(std::span<const std::int32_t> by_cell) noexcept {
+  cells_.for_each_token([&](Cell cell) {
+    if (by_cell.empty() || by_cell[cell] != 0) cells_.edit(cell).unshifted = true;
+  });
 }
 
 }  // namespace tightkv::llama

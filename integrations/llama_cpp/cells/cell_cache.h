@@ -1,89 +1,95 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "cells/batch.h"
-#include "cells/key_shift.h"
-#include "cells/page_reader.h"
-#include "cells/saved_strands.h"
+#include "cells/paged_cells.h"
 
 namespace tightkv::llama {
 
-/// Stands in for a table of float16 cells that is written by rows and attended through masks, and
-/// keeps the tokens in tightkv's sequences. It knows nothing of ggml. Not thread-safe.
+/// Stands in for a table of float16 cells that is written by rows and attended through masks. It
+/// knows nothing of ggml, and is not thread-safe.
 ///
-/// A batch is `overwrite`, `plan`, then `attend` in each layer once its rows are staged. Any other
-/// call ends it. If it had not reached every layer, its tokens simply stay staged.
+/// Until a graph has described the model, the tokens stay in llama.cpp's own tensors, where ggml
+/// computes as it always does. So do those of any layer that is not served.
 class CellCache {
  public:
-  CellCache(CellTable cells, const PageSettings& settings);
-  CellCache(const CellCache&) = delete;
-  CellCache& operator=(const CellCache&) = delete;
+  /// `tensors` are in memory from `system::map`. `settings` has one layer, which all will be like.
+  CellCache(std::vector<LayerRows> tensors, int streams, Cell cells_per_stream,
+            CacheOptions settings);
 
+  [[nodiscard]] int layers() const { return static_cast<int>(tensors_.size()); }
   [[nodiscard]] const CellTable& cells() const { return cells_; }
-  [[nodiscard]] const LayerPools& pools() const { return pools_; }
+  [[nodiscard]] const Restored& restored() const { return restored_; }
 
-  /// Serves the layer from now on; until then its rows stay staged. Throws Unservable.
-  void serve(int layer, const LayerShape& shape);
+  /// Null while every token is in llama.cpp's tensors.
+  [[nodiscard]] PagedCells* pages() const { return pages_.get(); }
+  [[nodiscard]] bool serves(int layer) const { return pages_ && served_[layer] >= 0; }
+  /// The number that `pages()` gives to a layer that it serves.
+  [[nodiscard]] int paged_layer(int layer) const { return served_[layer]; }
 
-  /// New tokens are about to be staged in these cells.
-  void overwrite(std::span<const Cell> cells);
+  /// Moves the tokens of the layers that have a shape into pages. Throws Unservable.
+  void serve(const ModelDescription& model);
 
-  /// The cells [first, stop) are known to be unused.
-  void forget(Cell first, Cell stop) noexcept;
+  /// Puts every token back in llama.cpp's tensors, for code that uses them directly. If they are
+  /// served again, they stay floats. Both this and `serve` change nothing if they throw.
+  void expose();
 
-  /// `written` is as for `find_runs`. Throws Unservable.
-  void plan(std::span<const Mask> masks, std::span<const Cell> written);
-  [[nodiscard]] bool planned() const { return batch_.has_value(); }
-  /// Nothing, unless the planned batch can serve these masks too.
-  std::optional<MaskId> add_mask(std::span<const Mask> masks);
-  void attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-              const AttendOptions& options);
-  void end_batch() noexcept;
-  void abandon_batch() noexcept { batch_.reset(); }
+  /// A batch is about to write these cells.
+  void begin_batch(std::span<const NewToken> tokens);
 
-  /// How many batches have reached every layer.
-  [[nodiscard]] std::int64_t settled_batches() const { return settled_batches_; }
+  /// The cells [first, stop) are known to be unused. It may come in the midst of a batch.
+  void drop_unused(Cell first, Cell stop) noexcept { cells_.forget(first, stop); }
 
-  /// Copies rows out and in, as saving and restoring do. A restore starts with the first layer's
-  /// keys, and writes every part of its cells.
-  void read(Part part, Cell first, Cell stop, std::byte* out);
-  void write(Part part, Cell first, Cell stop, const std::byte* rows);
+  /// As for PagedCells, from a byte `offset` in the part's tensor. A write that is no restore of
+  /// whole rows exposes the cache.
+  bool read(Part part, std::size_t offset, std::span<std::byte> out, Reading reading) noexcept;
+  void write(Part part, std::size_t offset, std::span<const std::byte> bytes);
 
-  /// One part of a copy that covers every part. If it throws, the stream `to` is left empty.
+  /// llama.cpp zeroes the rows that it has done with.
+  void memset(Part part, std::size_t offset, std::size_t bytes, std::byte value);
+  void clear() noexcept;
+
+  /// One part of a copy that covers every part, in the order of the layers.
   void copy_stream(Part part, int from, int to);
 
-  /// The shift must fit the pools. If it throws, every cell is left empty.
-  void shift(const KeyShift& shift);
-
-  /// Puts every token back in llama.cpp's tensors, for code that reads or writes them directly.
-  void stage_everything();
+  /// `layers` have the numbers of llama.cpp's cache, and are served.
+  std::optional<KeyShift> prepare_shift(std::vector<LayerShift> layers,
+                                        std::span<const std::int32_t> by_cell);
+  /// llama.cpp has moved the tokens by `by_cell`, whose keys have followed in `first_layer` and
+  /// others.
+  void note_shift(std::span<const std::int32_t> by_cell, int first_layer) noexcept;
+  /// They have not. With no `by_cell`, any token may have moved.
+  void note_failed_shift(std::span<const std::int32_t> by_cell) noexcept;
 
  private:
-  /// Comes before any change to the cells or the strands.
-  void begin_change() noexcept;
-  void settle() noexcept;
-  void stage(Cell first, Cell stop, PageReader& reader);
-  void stage_appended(std::span<const Step> steps);
-  void share_stream(int from, int to);
+  /// Those that some bytes of a tensor touch.
+  struct Cells {
+    Cell first;
+    Cell stop;
+    bool whole;
+  };
 
+  [[nodiscard]] const Rows& rows(Part part) const { return tensors_[part.layer][part.side]; }
+  [[nodiscard]] Part paged(Part part) const { return {served_[part.layer], part.side}; }
+  [[nodiscard]] Cells cells_at(Part part, std::size_t offset, std::size_t bytes) const;
+  void leave_pages();
+  void zero(Part part, Cell first, Cell stop) noexcept;
+  void note_rows_written(Part part, Cell first, Cell stop);
+
+  std::vector<LayerRows> tensors_;
+  CacheOptions settings_;
   CellTable cells_;
-  LayerPools pools_;
-  Strands strands_;
-  SavedStrands saved_;
-  std::optional<Batch> batch_;
-  std::int64_t settled_batches_ = 0;
-  int batches_with_holes_ = 0;  // In a row.
-
-  // What a series of calls of one kind carries from each to the next.
-  std::optional<PageReader> reader_;
-  RowDigests read_;
-  RowDigests written_;
-  Part last_written_;
-  std::optional<std::pair<int, int>> copied_streams_;
+  Restored restored_;
+  std::vector<int> served_;  // By layer; -1 for one that is not.
+  std::unique_ptr<PagedCells> pages_;
+  std::vector<std::byte> one_row_;
+  std::int32_t restores_ = 0;  // Into the tensors.
+  bool restore_begun_ = false;
+  int first_shifted_layer_;
 };
 
 }  // namespace tightkv::llama

@@ -3,65 +3,67 @@
 #include <algorithm>
 #include <utility>
 
-#include "system/process.h"
-
 namespace tightkv::llama {
-namespace {
 
-// Giving back takes a system call for each tensor, so it waits for this many cells.
-constexpr Cell kCellsWorthGivingBack = 128;
+const CellState CellTable::kUnused;
 
-}  // namespace
-
-CellTable::CellTable(std::vector<LayerRows> layers, int streams, Cell cells_per_stream)
-    : layers_(std::move(layers)),
-      cells_per_stream_(cells_per_stream),
-      stamps_(static_cast<std::size_t>(streams) * cells_per_stream, kEmpty),
-      staging_(stamps_.size(), kGivenBack) {}
-
-std::size_t CellTable::float16_bytes() const {
-  std::size_t bytes = 0;
-  for (const LayerRows& layer : layers_) bytes += layer[kKeys].row_bytes + layer[kValues].row_bytes;
-  return bytes * stamps_.size();
+CellTable::CellTable(int streams, Cell cells_per_stream)
+    : cells_per_stream_(cells_per_stream), ends_(streams), chunks_(size() / kChunkCells + 1) {
+  for (int stream = 0; stream < streams; ++stream) ends_[stream] = begin_of(stream);
 }
 
-void CellTable::overwrite(Cell cell) {
-  stamps_[cell] = ++newest_;
-  stage(cell);
+void CellTable::reserve(Cell cell) {
+  std::unique_ptr<Chunk>& chunk = chunks_[cell >> kChunkBits];
+  if (!chunk) chunk = std::make_unique<Chunk>();
 }
 
-void CellTable::unstage(Cell cell) {
-  if (!staged(cell)) return;
-  staging_[cell] = kStale;
-  ++stale_cells_;
+CellState& CellTable::fill(Cell cell, Token token) noexcept {
+  empty(cell);
+  ++tokens_;
+  Cell& end = ends_[stream_of(cell)];
+  end = std::max(end, cell + 1);
+  return edit(cell) = {.stamp = ++newest_, .token = token};
 }
 
-void CellTable::forget(Cell first, Cell stop) {
-  for (Cell cell = first; cell < stop; ++cell) {
-    stamps_[cell] = kEmpty;
-    unstage(cell);
+void CellTable::set_home(Cell cell, Strand* home, std::int32_t index) noexcept {
+  CellState& state = edit(cell);
+  if (state.home != nullptr) --state.home->homed;
+  if (home != nullptr) ++home->homed;
+  state.home = home;
+  state.index = index;
+}
+
+void CellTable::set_not_finite(Cell cell) noexcept {
+  if (!std::exchange(edit(cell).not_finite, true)) ++not_finite_;
+}
+
+void CellTable::empty(Cell cell) noexcept {
+  if ((*this)[cell].stamp == kEmpty) return;
+  set_home(cell, nullptr, 0);
+  if (edit(cell).not_finite) --not_finite_;
+  edit(cell) = {};
+  --tokens_;
+  ++forgotten_;
+}
+
+void CellTable::forget(Cell first, Cell stop) noexcept {
+  for (int stream = stream_of(first); first < stop; first = begin_of(++stream)) {
+    Cell& end = ends_[stream];
+    for (Cell cell = first; cell < std::min(stop, end); ++cell) empty(cell);
+    if (stop >= end) end = std::min(end, first);
   }
 }
 
-void CellTable::share(Cell from, Cell to) {
-  stamps_[to] = stamps_[from];
-  staged(from) ? stage(to) : unstage(to);
-}
-
-void CellTable::give_back(std::span<const int> layers) {
-  if (stale_cells_ < kCellsWorthGivingBack) return;
-  stale_cells_ = 0;
-  const auto unstaged = [&](Cell cell) { return !staged(cell); };
-  for_each_range(0, size(), unstaged, [&](Cell first, Cell stop) {
-    const std::span<Staging> range = std::span(staging_).subspan(first, stop - first);
-    if (std::find(range.begin(), range.end(), kStale) == range.end()) return;
-    std::fill(range.begin(), range.end(), kGivenBack);
-    for (const int layer : layers) {
-      for (const Part part : {Part{layer, kKeys}, Part{layer, kValues}}) {
-        detail::system::discard(row(part, first), range.size() * row_bytes(part));
-      }
-    }
-  });
+void CellTable::copy_stream(int from, int to) {
+  const Cell offset = begin_of(to) - begin_of(from);
+  for (Cell cell = begin_of(from); cell < end_of(from); ++cell) reserve(cell + offset);
+  for (Cell cell = begin_of(from); cell < end_of(from); ++cell) {
+    const CellState& source = (*this)[cell];
+    if (source.stamp == kEmpty) continue;
+    fill(cell + offset, source.token) = source;
+    edit(cell + offset).home = nullptr;
+    if (source.not_finite) ++not_finite_;
+  }
 }
 
 }  // namespace tightkv::llama

@@ -1,77 +1,101 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <span>
+#include <cstdint>
+#include <memory>
 #include <vector>
 
-#include "cells/cell.h"
+#include "cells/strand.h"
 
 namespace tightkv::llama {
 
-/// One of llama.cpp's own float16 tensors: [cells][heads][dim].
-struct Rows {
-  std::byte* data = nullptr;
-  std::size_t row_bytes = 0;
+/// How a token that is in llama.cpp's own tensors came there, which says how far it may be rounded.
+enum class Origin : std::uint8_t {
+  kComputed,  // By a graph. It has never been rounded.
+  kRestored,  // From a saved state, whose marks may bring its pages back.
+  kExposed,   // It may have been rounded, and its marks cannot be trusted.
 };
 
-using LayerRows = std::array<Rows, 2>;  // By Side.
+struct CellState {
+  Stamp stamp = kEmpty;
+  Strand* home = nullptr;
+  /// Its entry at home. With no home, it is its row of the batch, or the number of its restore.
+  std::int32_t index = 0;
+  Token token;
+  Origin origin = Origin::kComputed;
+  bool not_finite = false;  // The pages hold zeros for a row of it, and what sees it must be NaN.
+  bool unshifted = false;   // llama.cpp has moved it, and the shift of its keys has failed so far.
+};
 
-/// Which token each cell holds, and whether it is *staged*: present in llama.cpp's own tensors.
-/// Tokens arrive there, and once they are in pages the memory under them goes back to the system.
+/// Which token each cell holds. Cells that have never been used cost no memory and no time.
 class CellTable {
  public:
-  CellTable(std::vector<LayerRows> layers, int streams, Cell cells_per_stream);
+  CellTable(int streams, Cell cells_per_stream);
 
-  [[nodiscard]] int layers() const { return static_cast<int>(layers_.size()); }
-  [[nodiscard]] Cell size() const { return static_cast<Cell>(stamps_.size()); }
+  [[nodiscard]] Cell size() const { return streams() * cells_per_stream_; }
+  [[nodiscard]] int streams() const { return static_cast<int>(ends_.size()); }
   [[nodiscard]] Cell cells_per_stream() const { return cells_per_stream_; }
-  [[nodiscard]] std::size_t row_bytes(Part part) const { return rows(part).row_bytes; }
-  [[nodiscard]] std::byte* row(Part part, Cell cell) const {
-    return rows(part).data + cell * row_bytes(part);
+  [[nodiscard]] int stream_of(Cell cell) const { return cell / cells_per_stream_; }
+  [[nodiscard]] Cell begin_of(int stream) const { return stream * cells_per_stream_; }
+  /// No later cell of the stream holds a token.
+  [[nodiscard]] Cell end_of(int stream) const { return ends_[stream]; }
+
+  [[nodiscard]] std::int64_t tokens() const { return tokens_; }
+  [[nodiscard]] std::int64_t tokens_forgotten() const { return forgotten_; }
+  [[nodiscard]] bool all_finite() const { return not_finite_ == 0; }
+
+  [[nodiscard]] const CellState& operator[](Cell cell) const {
+    const Chunk* chunk = chunks_[cell >> kChunkBits].get();
+    return chunk != nullptr ? (*chunk)[cell & (kChunkCells - 1)] : kUnused;
   }
 
-  /// What llama.cpp's own cache takes.
-  [[nodiscard]] std::size_t float16_bytes() const;
+  [[nodiscard]] bool live(const Entry& entry) const {
+    return (*this)[entry.cell].stamp == entry.stamp;
+  }
 
-  [[nodiscard]] Stamp stamp(Cell cell) const { return stamps_[cell]; }
-  [[nodiscard]] bool staged(Cell cell) const { return staging_[cell] == kStaged; }
-  [[nodiscard]] bool paged_only(Cell cell) const { return stamp(cell) != kEmpty && !staged(cell); }
+  /// Calls `visit(cell)` for each that holds a token.
+  template <class Visit>
+  void for_each_token(const Visit& visit) const {
+    for (int stream = 0; stream < streams(); ++stream) {
+      for (Cell cell = begin_of(stream); cell < end_of(stream); ++cell) {
+        if ((*this)[cell].stamp != kEmpty) visit(cell);
+      }
+    }
+  }
 
-  /// The cell gets a new token, which is staged.
-  void overwrite(Cell cell);
-  void stage(Cell cell) { staging_[cell] = kStaged; }
-  void unstage(Cell cell);
-  void forget(Cell first, Cell stop);
+  /// The only call that allocates. It must come before the cell is filled.
+  void reserve(Cell cell);
 
-  /// Gives `to` the token of `from`, but copies no rows.
-  void share(Cell from, Cell to);
+  /// Gives the cell a new token, with no home.
+  CellState& fill(Cell cell, Token token) noexcept;
 
-  /// Frees the memory under the unstaged cells of these layers, if there are enough new ones.
-  void give_back(std::span<const int> layers);
+  /// For a cell that holds a token. Its stamp, home and finiteness change by the other calls.
+  CellState& edit(Cell cell) noexcept {
+    return (*chunks_[cell >> kChunkBits])[cell & (kChunkCells - 1)];
+  }
+
+  void set_home(Cell cell, Strand* home, std::int32_t index) noexcept;
+  void set_not_finite(Cell cell) noexcept;
+  void forget(Cell first, Cell stop) noexcept;
+
+  /// Gives an empty stream the tokens of another, with their stamps and no homes.
+  void copy_stream(int from, int to);
 
  private:
-  enum Staging : std::uint8_t { kGivenBack, kStaged, kStale };
+  static constexpr int kChunkBits = 10;
+  static constexpr Cell kChunkCells = 1 << kChunkBits;
+  using Chunk = std::array<CellState, kChunkCells>;
+  static const CellState kUnused;
 
-  [[nodiscard]] const Rows& rows(Part part) const { return layers_[part.layer][part.side]; }
+  void empty(Cell cell) noexcept;
 
-  std::vector<LayerRows> layers_;
   Cell cells_per_stream_;
-  std::vector<Stamp> stamps_;
-  std::vector<Staging> staging_;
+  std::vector<Cell> ends_;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
   Stamp newest_ = kEmpty;
-  Cell stale_cells_ = 0;  // Since the last `give_back`.
+  std::int64_t tokens_ = 0;
+  std::int64_t forgotten_ = 0;
+  std::int64_t not_finite_ = 0;
 };
-
-/// Calls `visit(first, stop)` for each longest range of cells, within [begin, end), that `pass`.
-template <class Pass, class Visit>
-void for_each_range(Cell begin, Cell end, const Pass& pass, const Visit& visit) {
-  for (Cell first = begin; first < end; ++first) {
-    Cell stop = first;
-    while (stop < end && pass(stop)) ++stop;
-    if (stop != first) visit(first, stop);
-    first = stop;
-  }
-}
 
 }  // namespace tightkv::llama

@@ -1,79 +1,70 @@
 #include "cells/key_shift.h"
 
+#include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "cache/splice.h"
-#include "formats/dtype.h"
 
 namespace tightkv::llama {
 namespace {
 
-/// Positions [start, stop) of a strand, which all move as far.
-struct Move {
-  std::int64_t start;
-  std::int64_t stop;
-  std::int32_t by;
-};
-
-std::vector<Move> moves_of(const Strand& strand, const CellTable& cells,
-                           std::span<const std::int32_t> by_cell) {
-  std::vector<Move> moves;
-  for (const Entry& entry : strand.entries) {
-    if (!entry.live(cells)) continue;
-    if (moves.empty() || moves.back().by != by_cell[entry.cell]) {
-      moves.push_back({entry.position, 0, by_cell[entry.cell]});
-    }
-    moves.back().stop = entry.position + 1;
+std::vector<detail::KeyMove> moves_of(const Strand& strand, const CellTable& cells,
+                                      std::span<const std::int32_t> by_cell) {
+  std::vector<detail::KeyMove> moves;
+  for (std::int32_t index = 0; index < strand.size(); ++index) {
+    const Entry& entry = strand.entries[index];
+    if (!cells.live(entry)) continue;
+    if (moves.empty() || moves.back().by != by_cell[entry.cell])
+      moves.push_back({index, 0, by_cell[entry.cell]});
+    moves.back().stop = index + 1;
   }
-  std::erase_if(moves, [](const Move& move) { return move.by == 0; });
+  std::erase_if(moves, [](const detail::KeyMove& move) { return move.by == 0; });
   return moves;
 }
 
-void turn_row(std::uint16_t* row, const LayerShape& shape, const Rope& rope, std::int32_t by) {
-  const std::size_t pairs = rope.inv_freq.size();
-  for (std::size_t pair = 0; pair < pairs; ++pair) {
-    const double cosine = std::cos(by * rope.inv_freq[pair]);
-    const double sine = std::sin(by * rope.inv_freq[pair]);
-    for (std::ptrdiff_t head = 0; head < shape.heads; ++head) {
-      std::uint16_t* first = row + head * shape.key_dim + (rope.interleaved ? 2 * pair : pair);
-      std::uint16_t* second = first + (rope.interleaved ? 1 : pairs);
-      const double x = detail::from_float16(*first);
-      const double y = detail::from_float16(*second);
-      *first = detail::to_float16(static_cast<float>(x * cosine - y * sine));
-      *second = detail::to_float16(static_cast<float>(x * sine + y * cosine));
-    }
-  }
+/// Each is measured from float32 sines, of two different nodes.
+bool nearly_same(const Rope& a, const Rope& b) {
+  return a.interleaved == b.interleaved &&
+         std::equal(a.inv_freq.begin(), a.inv_freq.end(), b.inv_freq.begin(), b.inv_freq.end(),
+                    [](double x, double y) { return std::abs(x - y) <= 1e-6 * std::abs(x); });
+}
+
+bool adopt_rope(const LayerShift& shift, const Cache& cache, const Strands& strands) {
+  const std::optional<Rope>& known = cache.options().layers[shift.layer].rope;
+  if (known && nearly_same(*known, shift.rope)) return true;
+  const auto has_moved = [&](const Strand& strand) {
+    return detail::keys_have_moved(strand.sequence, shift.layer);
+  };
+  if (std::any_of(strands.begin(), strands.end(), has_moved)) return false;
+  detail::set_rope(cache, shift.layer, shift.rope);
+  return true;
 }
 
 }  // namespace
 
-bool KeyShift::fits(const LayerPools& pools) const {
-  try {
-    for (const auto& [layer, rope] : layers) detail::set_rope(pools.cache(layer), 0, rope);
-    return true;
-  } catch (const std::invalid_argument&) {
-    return false;
+std::optional<KeyShift> KeyShift::prepare(std::span<const LayerShift> layers,
+                                          std::span<const std::int32_t> by_cell, const Cache& cache,
+                                          Strands& strands, const CellTable& cells) {
+  std::vector<detail::MovedLayer> moved_layers;
+  bool stretches = false;
+  for (const LayerShift& layer : layers) {
+    if (!adopt_rope(layer, cache, strands)) return std::nullopt;
+    moved_layers.push_back({layer.layer, layer.stretch});
+    stretches = stretches || layer.stretch != 1;
   }
+  KeyShift shift;
+  for (Strand& strand : strands) {
+    const std::vector<detail::KeyMove> moves = moves_of(strand, cells, by_cell);
+    if (moves.empty() && !stretches) continue;
+    shift.moved_.emplace_back(&strand,
+                              detail::with_keys_moved(strand.sequence, moved_layers, moves));
+  }
+  return shift;
 }
 
-void KeyShift::apply(Strands& strands, const CellTable& cells, const LayerPools& pools) const {
-  for (Strand& strand : strands) {
-    for (const Move& move : moves_of(strand, cells, positions)) {
-      for (const LayerRope& one : layers) {
-        Sequence& own = strand.sequence(one.layer);
-        own = detail::with_keys_moved(own, std::array{detail::MovedLayer{0}},
-                                      std::array{detail::KeyMove{move.start, move.stop, move.by}});
-      }
-    }
-  }
-  for (Cell cell = 0; cell < cells.size(); ++cell) {
-    if (!cells.staged(cell) || positions[cell] == 0) continue;
-    for (const auto& [layer, rope] : layers) {
-      turn_row(reinterpret_cast<std::uint16_t*>(cells.row({layer, kKeys}, cell)),
-               pools.shape(layer), rope, positions[cell]);
-    }
-  }
+void KeyShift::commit() noexcept {
+  for (auto& [strand, sequence] : moved_) strand->sequence = std::move(sequence);
+  moved_.clear();
 }
 
 }  // namespace tightkv::llama

@@ -2,24 +2,41 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+
+#include "common/errors.h"
 
 namespace tightkv::llama {
 namespace {
 
-/// Finds the runs of one mask, whose entries have the bits of `Word`.
+/// Finds the runs of one mask, whose entries have the bits of `Word`. A query is compared with the
+/// last one of a run, so a long prompt costs little more than reading its mask.
 template <class Word>
 class RunFinder {
  public:
-  RunFinder(const Mask& mask, std::span<const Cell> written, std::vector<Run>& runs)
-      : mask_(mask), written_(written), runs_(runs) {}
+  RunFinder(const Mask& mask, const CellTable& cells, std::vector<Run>& runs)
+      : mask_(mask), cells_(cells), runs_(runs) {
+    for (int column = 0; column < mask.columns; ++column) {
+      if (is_new(mask.cell(column)))
+        new_columns_.emplace_back(cells[mask.cell(column)].index, column);
+    }
+    std::sort(new_columns_.begin(), new_columns_.end(), std::greater());
+  }
 
   void find(int first_query) {
     for (int row = 0; row < mask_.queries; ++row) {
-      const int query = first_query + row;
-      const End end{runs_.size(), entries(row), count_seen(entries(row))};
-      if (repeat(end, query) || extend(end, query)) continue;
-      if (slides(end, query) && ++slides_ >= kMostSlides) throw sliding_window();
-      start(end, query);
+      const auto* entries = reinterpret_cast<const Word*>(mask_.data + row * mask_.row_bytes);
+      const int witness = newest_column(entries);
+      auto end = std::find_if(ends_.rbegin(), ends_.rend(), [&](const End& last) {
+        return last.witness < 0 ? witness < 0 : sees(entries[last.witness]);
+      });
+      if (end == ends_.rend() || !extend(*end, entries)) {
+        start(entries);
+        end = ends_.rbegin();
+      }
+      runs_[end->run].queries.push_back(first_query + row);
+      *end = {end->run, entries, witness};
+      std::rotate(ends_.rbegin(), end, end + 1);
     }
   }
 
@@ -27,122 +44,128 @@ class RunFinder {
   static constexpr Word kHidden = sizeof(Word) == 2 ? Word{0xfc00} : static_cast<Word>(0xff800000);
   static constexpr Word kMagnitude = static_cast<Word>(~Word{}) >> 1;
 
-  /// The last row of a run so far.
+  /// The last query of a run so far.
   struct End {
     std::size_t run;
     const Word* entries;
-    int seen;
+    int witness;  // The column of the batch's newest token that it sees, or -1. Its sequel sees
+                  // that too.
   };
 
-  [[nodiscard]] const Word* entries(int row) const {
-    return reinterpret_cast<const Word*>(mask_.data + row * mask_.row_bytes);
-  }
-
-  [[nodiscard]] int count_seen(const Word* row) const {
-    int seen = 0;
-    int hidden = 0;
-    for (int column = 0; column < mask_.columns; ++column) {
-      seen += (row[column] & kMagnitude) == 0 ? 1 : 0;
-      hidden += row[column] == kHidden ? 1 : 0;
-    }
-    if (seen + hidden == mask_.columns) return seen;
+  static bool sees(Word entry) {
+    if (entry == kHidden || (entry & kMagnitude) == 0) return entry != kHidden;
     throw Unservable("the attention mask adds a bias, such as ALiBi's",
                      "use a model with rotary positions");
   }
 
-  [[nodiscard]] bool same_from(int column, const Word* a, const Word* b) const {
-    return std::memcmp(a + column, b + column, sizeof(Word) * (mask_.columns - column)) == 0;
+  [[nodiscard]] bool in_table(Cell cell) const { return cell >= 0 && cell < cells_.size(); }
+  [[nodiscard]] bool is_new(Cell cell) const {
+    return in_table(cell) && cells_[cell].home == nullptr && cells_[cell].stamp != kEmpty;
   }
 
-  /// Joins the query before, if both see the same.
-  bool repeat(const End& end, int query) {
-    if (ends_.empty()) return false;
-    const End& last = ends_.back();
-    Run& run = runs_[last.run];
-    if (!run.added.empty() || last.seen != end.seen || !same_from(0, last.entries, end.entries)) {
-      return false;
+  [[nodiscard]] int newest_column(const Word* entries) const {
+    for (const auto& [row, column] : new_columns_) {
+      if (sees(entries[column])) return column;
     }
-    run.queries.push_back(query);
+    return -1;
+  }
+
+  /// Lists what a query sees more and less than another. Returns false if it sees more old tokens.
+  bool compare(const Word* before, const Word* entries) {
+    constexpr int kBlock = 256;  // memcmp is many times as fast as a loop.
+    gained_.clear();
+    lost_rows_.clear();
+    lost_cells_.clear();
+    for (int first = 0; first < mask_.columns; first += kBlock) {
+      const int count = std::min(kBlock, mask_.columns - first);
+      if (std::memcmp(before + first, entries + first, sizeof(Word) * count) == 0) continue;
+      for (int column = first; column < first + count; ++column) {
+        if (before[column] == entries[column] || sees(before[column]) == sees(entries[column]))
+          continue;
+        const Cell cell = mask_.cell(column);
+        const bool gained = sees(entries[column]);
+        if (is_new(cell)) {
+          (gained ? gained_ : lost_rows_).push_back(cells_[cell].index);
+        } else if (gained) {
+          return false;
+        } else {
+          lost_cells_.push_back(cell);
+        }
+      }
+    }
+    std::sort(gained_.begin(), gained_.end());
     return true;
   }
 
-  /// Joins a causal run whose last query sees the same, but for this one's own cell.
-  bool extend(const End& end, int query) {
-    if (written_.empty()) return false;
-    for (auto last = ends_.rbegin(); last != ends_.rend(); ++last) {
-      Run& run = runs_[last->run];
-      if (last->seen == 0 || last->seen + 1 != end.seen || !run.causal()) continue;
-      const int column = first_difference(last->entries, end.entries);
-      if (mask_.cell(column) != written_[query] ||
-          !same_from(column + 1, last->entries, end.entries)) {
-        continue;
-      }
-      run.queries.push_back(query);
-      run.added.push_back(written_[query]);
-      *last = {last->run, end.entries, end.seen};
-      std::rotate(ends_.rbegin(), last, last + 1);
-      return true;
-    }
-    return false;
+  bool extend(const End& end, const Word* entries) {
+    Run& run = runs_[end.run];
+    if (!compare(end.entries, entries)) return false;
+    detail::Sight sight = run.sights.back();
+    sight.oldest += std::ssize(lost_cells_);
+    // The batch's own tokens leave after all the others, in the order in which they came, and for
+    // good.
+    const std::int64_t gone = sight.oldest - std::ssize(run.held);
+    if (!lost_rows_.empty() &&
+        (gone < 0 ||
+         !std::is_permutation(lost_rows_.begin(), lost_rows_.end(), run.rows.begin() + gone)))
+      return false;
+    const auto has_left = [&](int row) {
+      return gone > 0 && std::count(run.rows.begin(), run.rows.begin() + gone, row) != 0;
+    };
+    if (std::any_of(gained_.begin(), gained_.end(), has_left)) return false;
+    sight.oldest += std::ssize(lost_rows_);
+    sight.newest += std::ssize(gained_);
+    if (sight.oldest > sight.newest && run.held.size() + run.rows.size() != 0) return false;
+
+    for (const Cell cell : lost_cells_)
+      run.leaving.push_back({cell, static_cast<std::int32_t>(run.queries.size())});
+    run.rows.insert(run.rows.end(), gained_.begin(), gained_.end());
+    run.sights.push_back(sight);
+    return true;
   }
 
-  /// There is one. Blocks are compared first, as memcmp is many times as fast as a loop.
-  [[nodiscard]] int first_difference(const Word* a, const Word* b) const {
-    constexpr int kBlock = 256;
-    int column = 0;
-    while (column + kBlock < mask_.columns &&
-           std::memcmp(a + column, b + column, sizeof(Word) * kBlock) == 0) {
-      column += kBlock;
-    }
-    while (a[column] == b[column]) ++column;
-    return column;
-  }
-
-  /// Whether the query sees the one before it, but not all that that one saw.
-  [[nodiscard]] bool slides(const End& end, int query) const {
-    if (ends_.empty() || written_.empty()) return false;
-    bool follows = false;
-    bool loses = false;
-    for (int column = 0; column < mask_.columns; ++column) {
-      const bool seen = end.entries[column] != kHidden;
-      follows = follows || (seen && mask_.cell(column) == written_[query - 1]);
-      loses = loses || (!seen && ends_.back().entries[column] != kHidden);
-    }
-    return follows && loses;
-  }
-
-  void start(const End& end, int query) {
+  void start(const Word* entries) {
+    ends_.push_back({runs_.size(), entries, -1});
     Run& run = runs_.emplace_back();
-    run.queries.push_back(query);
-    run.seen.reserve(end.seen);
     for (int column = 0; column < mask_.columns; ++column) {
-      if (end.entries[column] != kHidden) run.seen.push_back(mask_.cell(column));
+      if (!sees(entries[column])) continue;
+      const Cell cell = mask_.cell(column);
+      if (!in_table(cell) || cells_[cell].stamp == kEmpty) {
+        detail::refuse("a query attends to cell ", cell,
+                       ", which holds no token; clear the sequence, and read its text again");
+      }
+      if (cells_[cell].unshifted) {
+        detail::refuse("a query attends to cell ", cell,
+                       ", whose shift has failed; free some memory, and decode again");
+      }
+      cells_[cell].home != nullptr ? run.held.push_back(cell)
+                                   : run.rows.push_back(cells_[cell].index);
     }
-    ends_.push_back(end);
+    std::sort(run.rows.begin(), run.rows.end());
+    run.sights.push_back({0, std::ssize(run.held) + std::ssize(run.rows) - 1});
   }
 
   const Mask& mask_;
-  std::span<const Cell> written_;
+  const CellTable& cells_;
   std::vector<Run>& runs_;
+  std::vector<std::pair<int, int>>
+      new_columns_;        // Rows of the batch, the last first, and their columns.
   std::vector<End> ends_;  // That of the query before comes last.
-  int slides_ = 0;
+  std::vector<int> gained_;
+  std::vector<int> lost_rows_;
+  std::vector<Cell> lost_cells_;
 };
 
 }  // namespace
 
-Unservable sliding_window() {
-  return Unservable("they attend through a sliding window",
-                    "that keeps them small, so nothing need change");
-}
-
-std::vector<Run> find_runs(std::span<const Mask> masks, std::span<const Cell> written) {
+std::vector<Run> find_runs(std::span<const Mask> masks, const CellTable& cells) {
   std::vector<Run> runs;
   int first_query = 0;
   for (const Mask& mask : masks) {
     if (mask.dtype == DType::kFloat32) {
-      RunFinder<std::uint32_t>(mask, written, runs).find(first_query);
+      RunFinder<std::uint32_t>(mask, cells, runs).find(first_query);
     } else {
-      RunFinder<std::uint16_t>(mask, written, runs).find(first_query);
+      RunFinder<std::uint16_t>(mask, cells, runs).find(first_query);
     }
     first_query += mask.queries;
   }

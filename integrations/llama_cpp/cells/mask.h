@@ -4,7 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "cells/cell.h"
+#include "attention/mask.h"
+#include "cells/cell_table.h"
 #include "tightkv/tensor.h"
 
 namespace tightkv::llama {
@@ -24,23 +25,24 @@ struct Mask {
   }
 };
 
-/// Queries that can attend to one sequence.
+/// Queries that can attend to one sequence: the `held` cells, and then the batch's own. Each sees
+/// a range of those tokens, and from one query to the next neither end of it falls.
 struct Run {
-  std::vector<int> queries;  // Their indices in the batch.
-  std::vector<Cell> seen;    // By the first query.
-  std::vector<Cell> added;   // What each later query sees besides; empty if they all see the same.
+  /// The first query that no longer sees a held cell, counted within the run.
+  struct Leaving {
+    Cell cell;
+    std::int32_t query;
+  };
 
-  [[nodiscard]] bool causal() const { return added.size() + 1 == queries.size(); }
+  std::vector<int> queries;      // Their indices in the batch.
+  std::vector<Cell> held;        // All seen by the first query. They have homes.
+  std::vector<Leaving> leaving;  // Such cells must come first in the sequence, in this order.
+  std::vector<int> rows;         // The batch's own tokens, in the order in which they are seen.
+  std::vector<detail::Sight> sights;  // By query, from the first of all those tokens.
 };
 
-/// How often a batch's queries may lose sight of old tokens before that counts as a window.
-inline constexpr int kMostSlides = 8;
-
-/// The refusal of a cache whose queries keep doing so.
-Unservable sliding_window();
-
-/// Groups the queries of the masks, taken in order, into runs. `written` holds each query's own
-/// cell, or nothing if the batch writes none. Throws Unservable.
-std::vector<Run> find_runs(std::span<const Mask> masks, std::span<const Cell> written);
+/// Groups the queries of the masks, taken in order, into runs. A cell that holds a token and has no
+/// home is one of the batch's own. Throws Unservable.
+std::vector<Run> find_runs(std::span<const Mask> masks, const CellTable& cells);
 
 }  // namespace tightkv::llama

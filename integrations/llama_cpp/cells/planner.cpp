@@ -1,71 +1,155 @@
 #include "cells/planner.h"
 
 #include <algorithm>
+#include <limits>
+#include <tuple>
 #include <utility>
 
-#include "common/errors.h"
-
 namespace tightkv::llama {
+namespace {
 
-Step Planner::plan(Run run) {
-  for (const Cell cell : run.seen) {
-    if (cell < 0 || cell >= cells_.size() || cells_.stamp(cell) == kEmpty) {
-      detail::refuse("a query attends to cell ", cell,
-                     ", which holds no token; clear the sequence, and read its text again");
+/// Finds where a run's held tokens are. Most are in the home of the newest, as the last batch left
+/// them.
+class Locator {
+ public:
+  Locator(const Run& run, const CellTable& cells) : run_(run), cells_(cells) {
+    const auto [lowest, highest] = std::minmax_element(run.held.begin(), run.held.end());
+    first_ = *lowest;
+    leaves_.resize(*highest - first_ + 1);
+    const CellState* newest = &cells[first_];
+    for (const Cell cell : run.held) {
+      leaves_[cell - first_] = kStays;
+      if (cells[cell].stamp > newest->stamp) newest = &cells[cell];
     }
-    seen_[cell] = 1;
+    for (const auto& [cell, query] : run.leaving) leaves_[cell - first_] = query;
+    main_ = newest->home;
   }
-  Strand& strand = claim(run.seen.empty() ? 0 : run.seen.front() / cells_.cells_per_stream());
-  for (const Entry& entry : strand.entries) seen_[entry.cell] = 0;
 
-  const bool causal = run.causal();
-  Step step{&strand, {}, std::move(run.queries), causal};
-  for (const Cell cell : run.seen) {
-    if (std::exchange(seen_[cell], 0) != 0) step.appended.push_back(cell);
+  [[nodiscard]] Strand& main() const { return *main_; }
+
+  /// In the order that the run needs. Call it once.
+  std::vector<Span> spans() {
+    std::size_t found = 0;
+    for (std::int32_t index = 0; index < main_->size(); ++index) {
+      const Entry& entry = main_->entries[index];
+      if (!is_missing(entry.cell) || !cells_.live(entry)) continue;
+      take(entry.cell, *main_, index);
+      ++found;
+    }
+    if (found != run_.held.size()) take_the_rest();
+    sort_pieces();
+    std::vector<Span> spans;
+    for (const Piece& piece : pieces_) {
+      if (!spans.empty() && spans.back().strand == piece.span.strand &&
+          spans.back().stop == piece.span.start) {
+        spans.back().stop = piece.span.stop;
+      } else {
+        spans.push_back(piece.span);
+      }
+    }
+    return spans;
   }
-  // Any order gives the same attention, but the newest tokens are the ones that stay exact.
-  std::sort(step.appended.begin(), step.appended.end(),
-            [&](Cell a, Cell b) { return cells_.stamp(a) < cells_.stamp(b); });
-  step.appended.insert(step.appended.end(), run.added.begin(), run.added.end());
-  return step;
+
+ private:
+  static constexpr std::int32_t kStays = std::numeric_limits<std::int32_t>::max();
+
+  /// Tokens that leave together.
+  struct Piece {
+    Span span;
+    std::int32_t leaves;
+    const CellState* first;
+  };
+
+  [[nodiscard]] bool is_missing(Cell cell) const {
+    return static_cast<std::size_t>(cell - first_) < leaves_.size() && leaves_[cell - first_] != 0;
+  }
+
+  void take(Cell cell, Strand& strand, std::int32_t index) {
+    const std::int32_t leaves = std::exchange(leaves_[cell - first_], 0);
+    const Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
+    if (last == nullptr || last->span.stop != index || last->span.strand != &strand ||
+        last->leaves != leaves) {
+      pieces_.push_back({{&strand, index, index}, leaves, &cells_[cell]});
+    }
+    ++pieces_.back().span.stop;
+  }
+
+  void take_the_rest() {
+    std::vector<std::tuple<Strand*, std::int32_t, Cell>> homes;
+    for (const Cell cell : run_.held) {
+      if (is_missing(cell)) homes.emplace_back(cells_[cell].home, cells_[cell].index, cell);
+    }
+    std::sort(homes.begin(), homes.end());
+    for (const auto& [home, index, cell] : homes) take(cell, *home, index);
+  }
+
+  /// Tokens that leave together could be in any order, but the last ones are those that stay exact.
+  void sort_pieces() {
+    const bool placed = std::all_of(pieces_.begin(), pieces_.end(), [](const Piece& piece) {
+      return piece.first->token.position >= 0;
+    });
+    const auto key = [&](const Piece& piece) {
+      return std::tuple(piece.leaves, placed ? piece.first->token.position : 0, piece.first->stamp);
+    };
+    std::sort(pieces_.begin(), pieces_.end(),
+              [&](const Piece& a, const Piece& b) { return key(a) < key(b); });
+  }
+
+  const Run& run_;
+  const CellTable& cells_;
+  Cell first_ = 0;
+  std::vector<std::int32_t>
+      leaves_;  // By cell from `first_`; 0 for one that is not seen, or is found.
+  Strand* main_ = nullptr;
+  std::vector<Piece> pieces_;
+};
+
+/// The run's first token is the strand's entry `start`.
+Step step_in(Strand& strand, std::int32_t start, Run run) {
+  strand.in_use = true;
+  strand.spare = false;
+  for (detail::Sight& sight : run.sights) sight = {sight.oldest + start, sight.newest + start};
+  return {&strand, std::move(run.queries), std::move(run.sights), std::move(run.rows),
+          strand.size()};
 }
 
-Planner::Match Planner::best_match(int stream) const {
-  Match best{strands_.end()};
-  for (auto strand = strands_.begin(); strand != strands_.end(); ++strand) {
-    if (strand->stream != stream) continue;
-    Match match{strand};
-    for (const Entry& entry : strand->entries) {
-      if (entry.live(cells_)) ++(seen_[entry.cell] != 0 ? match.seen : match.unseen);
-    }
-    if (match.seen > best.seen || (match.seen == best.seen && match.unseen <= best.unseen)) {
-      best = match;
-    }
+/// The strand that was used last is the one to keep, and to save from.
+void move_homes(const Span& span, CellTable& cells) {
+  if (span.strand->homed == span.strand->size()) return;
+  for (std::int32_t index = span.start; index < span.stop; ++index) {
+    const Cell cell = span.strand->entries[index].cell;
+    if (cells[cell].home != span.strand) cells.set_home(cell, span.strand, index);
   }
-  return best;
 }
 
-Strand& Planner::claim(int stream) {
-  const Match match = best_match(stream);
-  if (match.seen == 0) {
-    strands_.push_back({stream, {}, std::vector<std::optional<Sequence>>(cells_.layers())});
-  } else if (match.unseen != 0 ||
-             std::find(claimed_.begin(), claimed_.end(), &*match.strand) != claimed_.end()) {
-    strands_.push_back(match.strand->fork());
+}  // namespace
+
+Step plan_append(Run run, int stream, Strands& strands, CellTable& cells) {
+  if (run.held.empty()) return step_in(strands.start(stream), 0, std::move(run));
+  Locator locator(run, cells);
+  const std::vector<Span> spans = locator.spans();
+  Strand& main = locator.main();
+  Span span = spans.front();
+  const bool in_place = spans.size() == 1 && !main.in_use;
+  if (in_place) {
+    strands.cut(main, span.stop);
   } else {
-    strands_.splice(strands_.end(), strands_, match.strand);
+    Strand& made = strands.splice(stream, spans);
+    span = {&made, 0, made.size()};
   }
-  Strand& strand = strands_.back();
-  claimed_.push_back(&strand);
-  if (strand.entries.size() != match.seen) cut_to_seen(strand);
-  return strand;
+  move_homes(span, cells);
+  if (!in_place && !main.in_use) strands.set_aside(main, 0);
+  return step_in(*span.strand, span.start, std::move(run));
 }
 
-void Planner::cut_to_seen(Strand& strand) {
-  std::vector<bool> flags(strand.entries.size());
-  for (std::size_t i = 0; i < flags.size(); ++i) flags[i] = sees(strand.entries[i]);
-  left_holes_ = left_holes_ || !std::is_sorted(flags.rbegin(), flags.rend());
-  strand.keep(flags);
+std::optional<Step> plan_reading(Run run, bool may_splice, Strands& strands,
+                                 const CellTable& cells) {
+  if (run.held.empty()) return Step{nullptr, std::move(run.queries), {}, {}};
+  Locator locator(run, cells);
+  const std::vector<Span> spans = locator.spans();
+  if (spans.size() == 1) return step_in(locator.main(), spans.front().start, std::move(run));
+  if (!may_splice) return std::nullopt;
+  return step_in(strands.splice(locator.main().stream, spans), 0, std::move(run));
 }
 
 }  // namespace tightkv::llama

@@ -1,48 +1,31 @@
+// Finds or makes the strand in which a run's tokens lie in the order that it needs.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "cells/batch.h"
+#include "cells/mask.h"
+#include "cells/strands.h"
 
 namespace tightkv::llama {
 
-/// Gives each run of a batch a strand of its own that holds nothing but cells that the run sees.
-///
-/// llama.cpp never says that a token was removed or a sequence copied. A run that sees only part
-/// of a strand may mean either, so the strand stays as it is while any of the rest is live.
-class Planner {
- public:
-  Planner(Strands& strands, const CellTable& cells)
-      : strands_(strands), cells_(cells), seen_(cells.size()) {}
-
-  /// The step's appended cells may still be in another strand's pages only.
-  Step plan(Run run);
-
-  /// Whether some run has lost sight of tokens older than those that it sees.
-  [[nodiscard]] bool left_holes() const { return left_holes_; }
-
- private:
-  struct Match {
-    Strands::iterator strand;
-    std::size_t seen = 0;
-    std::size_t unseen = 0;  // Of the live entries.
-  };
-
-  [[nodiscard]] bool sees(const Entry& entry) const {
-    return seen_[entry.cell] != 0 && entry.live(cells_);
-  }
-
-  [[nodiscard]] Match best_match(int stream) const;
-  Strand& claim(int stream);
-  void cut_to_seen(Strand& strand);
-
-  Strands& strands_;
-  const CellTable& cells_;
-  std::vector<std::uint8_t> seen_;  // By cell, for the run in hand.
-  std::vector<const Strand*> claimed_;
-  bool left_holes_ = false;
+/// A run, placed in a strand, which is then in use.
+struct Step {
+  Strand* strand = nullptr;  // Null if the queries see nothing.
+  std::vector<int> queries;
+  std::vector<detail::Sight> sights;  // By query, in the strand's positions.
+  std::vector<int> rows;              // Of the batch, which are appended to the strand.
+  std::int32_t held = 0;              // The strand's size before that.
 };
+
+/// Gives a run of a batch that writes a strand of its own, which ends with the tokens that it
+/// holds.
+Step plan_append(Run run, int stream, Strands& strands, CellTable& cells);
+
+/// For a run that has no tokens of its own. It changes no strand, but with `may_splice` it adds one
+/// if it must. Without, it then returns nothing.
+std::optional<Step> plan_reading(Run run, bool may_splice, Strands& strands,
+                                 const CellTable& cells);
 
 }  // namespace tightkv::llama

@@ -30,6 +30,7 @@ inline constexpr int kCpuDevice = 0;
 inline constexpr int kGpuDevice = 1;
 inline constexpr int kIntegratedGpuDevice = 2;  // From API version 2 on.
 inline constexpr int kAllThreads = -1;
+inline constexpr int kMustBeComputed = 16;  // In a node's flags, in releases that skip the others.
 
 struct Tensor {
   int type;
@@ -66,7 +67,7 @@ struct AttentionParams {
 
 enum AttentionSource : std::uint8_t { kQ, kK, kV, kMask, kSinks, kCellLists, kAttentionSources };
 enum SetRowsSource : std::uint8_t { kNewRows, kRowIndices };
-enum RopeSource : std::uint8_t { kUnturned, kPositions };
+enum RopeSource : std::uint8_t { kUnturned, kPositions, kFrequencyFactors };
 
 struct InitParams {
   std::size_t mem_size;
@@ -100,6 +101,7 @@ inline constexpr Slot<BufferType, Buffer* (*)(BufferType*, std::size_t)> kAllocB
 inline constexpr int kMostBufferTypeWords = 10;
 
 inline constexpr Slot<Buffer, void (*)(Buffer*)> kFreeBuffer{0};
+inline constexpr Slot<Buffer, void* (*)(Buffer*)> kGetBase{1};
 inline constexpr Slot<Buffer, Status (*)(Buffer*, Tensor*)> kInitTensor{2};
 inline constexpr Slot<Buffer, void (*)(Buffer*, Tensor*, std::uint8_t, std::size_t, std::size_t)>
     kMemsetTensor{3};
@@ -107,6 +109,11 @@ inline constexpr Slot<Buffer, void (*)(Buffer*, Tensor*, const void*, std::size_
     kSetTensor{4};
 inline constexpr Slot<Buffer, void (*)(Buffer*, const Tensor*, void*, std::size_t, std::size_t)>
     kGetTensor{5};
+
+/// A back end's own ways to read, write and copy tensors start here, and end so many words before
+/// `graph_compute`. They would pass a buffer's functions by.
+inline constexpr int kFirstAsyncWord = 3;
+inline constexpr int kWordsAfterAsync = 5;
 
 /// The members that move.
 struct Layout {

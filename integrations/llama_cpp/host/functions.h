@@ -63,7 +63,6 @@ struct Functions {
                        Tensor**, int, decltype(CustomParams::run), int, void*));
   TIGHTKV_GGML(new_graph_custom, Graph*(Context*, std::size_t, bool));
   TIGHTKV_GGML(graph_add_node, void(Graph*, Tensor*));
-  TIGHTKV_GGML(build_forward_expand, void(Graph*, Tensor*));
   TIGHTKV_GGML(graph_n_nodes, int(Graph*));
   TIGHTKV_GGML(graph_nodes, Tensor**(Graph*));
 

@@ -21,9 +21,13 @@ void expect(bool holds, std::string_view what) {
 
 /// Whether the CPU back end, whose functions are known, has them where the layout says.
 bool has_known_functions(const Layout& layout, Backend* backend, Buffer* buffer, BufferType* type) {
+  for (int word = kFirstAsyncWord; word < layout.graph_compute.word - kWordsAfterAsync; ++word) {
+    if (Slot<Backend, void*>{word}(backend) != nullptr) return false;
+  }
   const Slot<Backend, void*> event_record{layout.graph_compute.word + 1};
   const Slot<BufferType, Device*> device_of_type{layout.is_host.word + 1};
   return layout.graph_compute(backend) != nullptr && event_record(backend) == nullptr &&
+         kFreeBuffer(buffer) != nullptr && kGetBase(buffer) != nullptr &&
          kInitTensor(buffer) == nullptr && kMemsetTensor(buffer) != nullptr &&
          kSetTensor(buffer) != nullptr && kGetTensor(buffer) != nullptr &&
          layout.copy_tensor(buffer) != nullptr && layout.clear(buffer) != nullptr &&
@@ -71,6 +75,7 @@ class SampleNodes {
             .views = {op_of(view, "VIEW"), op_of(ggml_.reshape_1d(context, table, 16), "RESHAPE"),
                       op_of(ggml_.permute(context, table, 1, 0, 2, 3), "PERMUTE"),
                       op_of(ggml_.transpose(context, table), "TRANSPOSE")},
+            .permute = op_of(ggml_.permute(context, table, 1, 0, 2, 3), "PERMUTE"),
             .copy = op_of(ggml_.cast(context, table, kFloat16), "CPY"),
             .mul_mat = op_of(ggml_.mul_mat(context, table, table), "MUL_MAT"),
             .rope = rope(table),
@@ -153,6 +158,18 @@ Host::Host(const Functions& functions, Device* cpu_device)
   constexpr std::size_t kObjectHeader = 32;
   expect(tensor_overhead() == kObjectHeader + sizeof(Tensor), "ggml_tensor");
   ops = SampleNodes(*this).ops();
+}
+
+void Host::compute_alone(Context* context, Tensor* node) const {
+  Graph* graph = new_graph_custom(context, 1, false);
+  graph_add_node(graph, node);
+  const std::shared_ptr<Backend> backend(backend_dev_init(cpu, nullptr), backend_free);
+  if (!backend) throw std::bad_alloc();
+  if (void* set = backend_reg_get_proc_address(backend_dev_backend_reg(cpu),
+                                               "ggml_backend_set_n_threads")) {
+    reinterpret_cast<void (*)(Backend*, int)>(set)(backend.get(), 1);
+  }
+  if (backend_graph_compute(backend.get(), graph) != kSuccess) throw std::bad_alloc();
 }
 
 std::shared_ptr<Context> Host::context(std::size_t bytes) const {

@@ -11,6 +11,7 @@ namespace tightkv::llama::ggml {
 struct Ops {
   int none = 0;
   std::array<int, 4> views{};
+  int permute = 0;
   int copy = 0;
   int mul_mat = 0;
   int rope = 0;
@@ -26,6 +27,10 @@ struct Host : Functions {
 
   /// Room for tensors and their data.
   [[nodiscard]] std::shared_ptr<Context> context(std::size_t bytes) const;
+
+  /// Computes a graph of one node on this thread, where the program's callbacks do not see it.
+  /// Throws std::bad_alloc.
+  void compute_alone(Context* context, Tensor* node) const;
 
   Device* cpu;
   Layout layout;

@@ -60,6 +60,7 @@ static_assert(kBufferTypeName.word == WORD(ggml_backend_buffer_type, iface.get_n
 static_assert(kAllocBuffer.word == WORD(ggml_backend_buffer_type, iface.alloc_buffer));
 static_assert(kMostBufferTypeWords * sizeof(void*) >= sizeof(ggml_backend_buffer_type));
 static_assert(kFreeBuffer.word == WORD(ggml_backend_buffer, iface.free_buffer));
+static_assert(kGetBase.word == WORD(ggml_backend_buffer, iface.get_base));
 static_assert(kInitTensor.word == WORD(ggml_backend_buffer, iface.init_tensor));
 static_assert(kMemsetTensor.word == WORD(ggml_backend_buffer, iface.memset_tensor));
 static_assert(kSetTensor.word == WORD(ggml_backend_buffer, iface.set_tensor));
@@ -78,6 +79,9 @@ static_assert((kLayout.is_host.word + 3) * sizeof(void*) == sizeof(ggml_backend_
 static_assert(kLayout.copy_tensor.word == WORD(ggml_backend_buffer, iface.cpy_tensor));
 static_assert(kLayout.clear.word == WORD(ggml_backend_buffer, iface.clear));
 static_assert(kLayout.graph_compute.word == WORD(ggml_backend, iface.graph_compute));
+static_assert(kFirstAsyncWord == WORD(ggml_backend, iface.set_tensor_async));
+static_assert(kLayout.graph_compute.word - kWordsAfterAsync ==
+              WORD(ggml_backend, iface.synchronize));
 
 }  // namespace
 }  // namespace tightkv::llama::ggml

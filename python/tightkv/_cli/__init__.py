@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv._cli import ask, bench, evaluate, inspect, run, size
+from tightkv._cli import ask, bench, evaluate, inspect, run, size, status
 from tightkv._cli._terminal import note
 
 COMMANDS = {
@@ -19,6 +19,7 @@ COMMANDS = {
     "inspect": inspect,
     "run": run,
     "size": size,
+    "status": status,
 }
 
 # The extra that installs each optional package.

@@ -2,9 +2,19 @@
 
 import argparse
 
+from tightkv import _plugin
 from tightkv._core import DEFAULT_RECENT
 
-RECENT_HELP = f"newest tokens kept exact (default: {DEFAULT_RECENT})"
+
+def add_recent(parser: argparse.ArgumentParser, default: int | None = None) -> None:
+    def tokens(text: str) -> int:
+        try:
+            return int(_plugin.check("recent", text, "it"))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    help = f"newest tokens kept exact (default: {DEFAULT_RECENT})"
+    parser.add_argument("--recent", type=tokens, default=default, metavar="N", help=help)
 
 
 def add_model_arguments(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
-from tightkv._cli._arguments import RECENT_HELP, add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import add_recent, add_model_arguments, count, fraction, positive
 from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_questions
 from tightkv._cli._readers import read_files
 from tightkv._cli._terminal import note
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, default="int4", help="(default: %(default)s)")
     add("--keep", type=fraction, help="fraction of tokens (default: all, or 0.25 with --policy)")
     add("--policy", help="what chooses those tokens (default: far_echo)")
-    add("--recent", type=count, default=DEFAULT_RECENT, help=RECENT_HELP)
+    add_recent(parser, DEFAULT_RECENT)
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
     add("--no-store", action="store_true", help="neither use nor add to the 2 GB of documents kept")
 

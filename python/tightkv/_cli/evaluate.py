@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightkv._cli._arguments import RECENT_HELP, add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import add_recent, add_model_arguments, count, fraction, positive
 from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
 from tightkv._measure.quality.questions import ANSWER_TOKENS, parse_questions
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--budget", type=positive, metavar="N", help="tokens a head, evicted while reading")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
-    add("--recent", type=count, metavar="N", help=RECENT_HELP)
+    add_recent(parser)
     add("--sinks", type=count, metavar="N", help="first tokens kept exact (default: 4)")
     add(
         "--skip-values",

@@ -2,17 +2,15 @@
 
 import argparse
 import os
-import re
 import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from tightkv import _plugin
-from tightkv._cli._arguments import RECENT_HELP, count
+from tightkv._cli._arguments import add_recent
 from tightkv._cli._terminal import note
-from tightkv._core import DEFAULT_FORMAT, FORMATS
+from tightkv._core import DEFAULT_FORMAT, FORMATS, HOST_VARIABLES
 
 # The statuses that a shell gives.
 _NOT_EXECUTABLE = 126
@@ -21,13 +19,11 @@ _NOT_FOUND = 127
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--format F] [--value-format F] [--recent N] -- COMMAND..."
-    parser.epilog = (
-        f"A setting that is not given comes from {', '.join(_plugin.VARIABLES.values())}."
-    )
+    parser.epilog = f"A setting that is not given comes from {', '.join(HOST_VARIABLES.values())}."
     add = parser.add_argument
     add("--format", choices=FORMATS, help=f"(default: {DEFAULT_FORMAT})")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
-    add("--recent", type=count, metavar="N", help=RECENT_HELP)
+    add_recent(parser)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
 
 
@@ -35,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words or not words[0]:
         raise ValueError("no command was given; try: tightkv run -- llama-server -m model.gguf")
-    settings = _plugin.variables_for(**_settings(arguments))
+    flags = {name: str(value) for name, value in vars(arguments).items() if value is not None}
+    settings = _plugin.variables_for(flags, os.environ)
     plugin = _plugin.library()
     environment = {**os.environ, **settings, **_loading(plugin)}
 
@@ -45,27 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
     if (program := shutil.which(words[0])) and (why := obstacle(Path(program), plugin)):
         _note(f"{words[0]!r} cannot load the plugin, because {why}")
     sys.exit(_become(words, environment))
-
-
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Each flag that was given, or else the user's variable."""
-    settings = {}
-    for name, variable in _plugin.VARIABLES.items():
-        if getattr(arguments, name) is not None:
-            settings[name] = getattr(arguments, name)
-        elif text := os.environ.get(variable):
-            settings[name] = _parse_variable(name, variable, text)
-    return settings
-
-
-def _parse_variable(name: str, variable: str, text: str) -> Any:
-    if name != "recent":
-        if text not in FORMATS:
-            raise ValueError(f"{variable} is {text!r}; use one of {', '.join(FORMATS)}")
-        return text
-    if not re.fullmatch("[0-9]+", text):
-        raise ValueError(f"{variable} is {text!r}; use a whole number, 0 or more")
-    return int(text)
 
 
 def _loading(plugin: Path) -> dict[str, str]:

@@ -13,6 +13,7 @@
 #include "cells/cell_cache.h"
 #include "formats/dtype.h"
 #include "reference.h"
+#include "system/mapping.h"
 
 namespace tightkv::test {
 
@@ -31,10 +32,29 @@ class DenseHost {
   static constexpr int kLayers = 3;
   static constexpr int kGroup = 2;
   static constexpr std::array<llama::LayerShape, kLayers> kShapes{
-      {{2, 16, 8}, {1, 8, 8}, {2, 16, 8}}};
+      {{4, 64, 32}, {1, 32, 32}, {3, 32, 64}}};
 
-  DenseHost(unsigned seed, int streams, Cell cells_per_stream, const llama::PageSettings& settings)
-      : random(seed), cache(table(streams, cells_per_stream), settings) {}
+  DenseHost(unsigned seed, int streams, Cell cells_per_stream, Format format,
+            std::int64_t recent = 0)
+      : random(seed),
+        cache(tensors(streams * cells_per_stream), streams, cells_per_stream,
+              {.layers = {{.format = format, .recent = recent}}, .threads = 1}) {}
+
+  /// The second layer's rope is interleaved, the first's is partial, and the last has none.
+  static std::vector<llama::LayerShift> ropes(float stretch = 1) {
+    return {{0, {{1, 0.3, 0.01}, false}, stretch}, {1, {{0.7, 0.2, 0.05, 0}, true}, stretch}};
+  }
+
+  /// As the first graph after a start, or after `expose`, does.
+  llama::PagedCells& pages() {
+    llama::ModelDescription model;
+    for (const llama::LayerShape& shape : kShapes) model.push_back({shape, std::nullopt});
+    for (const llama::LayerShift& layer : ropes()) model[layer.layer].rope = layer.rope;
+    if (cache.pages() == nullptr) cache.serve(model);
+    return *cache.pages();
+  }
+
+  [[nodiscard]] std::size_t bytes() { return pages().cache().stats().bytes; }
 
   /// In the order in which llama.cpp saves them.
   static std::vector<Part> parts() {
@@ -46,38 +66,54 @@ class DenseHost {
   }
 
   static std::size_t width(Part part) {
-    return static_cast<std::size_t>(kShapes[part.layer].heads) * kShapes[part.layer].dim(part.side);
+    return static_cast<std::size_t>(kShapes[part.layer].heads) *
+           (part.side == llama::kKeys ? kShapes[part.layer].key_dim
+                                      : kShapes[part.layer].value_dim);
   }
 
   /// Goes through the first `layers` layers, and returns the worst relative error. The queries of
-  /// each stream are together, and then each has its own mask.
+  /// each stream are together, and then each has its own mask. The batch stays in hand.
   double batch(const std::vector<CellQuery>& queries, int layers = kLayers) {
-    std::vector<Cell> written;
+    std::vector<llama::NewToken> written;
     for (const CellQuery& query : queries) {
-      if (query.own >= 0) written.push_back(query.own);
+      if (query.own >= 0)
+        written.push_back(
+            {query.own, {query.own % 7, static_cast<std::int32_t>(query.seen.size()) - 1}});
     }
-    cache.overwrite(written);
-    for (int layer = 0; layer < kLayers; ++layer) cache.serve(layer, kShapes[layer]);
-    cache.plan(masks_of(queries), written);
+    const llama::MaskId mask = pages().begin_batch(written).add_mask(masks_of(queries));
     double worst = 0;
     for (int layer = 0; layer < layers; ++layer) {
-      for (const Cell cell : written) stage_new_token(layer, cell);
-      worst = std::max(worst, attend(layer, llama::MaskId::kPlanned, queries));
+      stage(layer, written);
+      worst = std::max(worst, attend(layer, mask, queries));
     }
     return worst;
   }
 
+  /// A batch that writes and does not attend.
+  void write(const std::vector<Cell>& cells) {
+    std::vector<llama::NewToken> written;
+    for (const Cell cell : cells) written.push_back({cell, {}});
+    pages().begin_batch(written);
+    for (int layer = 0; layer < kLayers; ++layer) stage(layer, written);
+    pages().end_piece();
+  }
+
+  /// Where the truth is not finite, so must the result be.
   double attend(int layer, llama::MaskId mask, const std::vector<CellQuery>& queries) {
     const llama::LayerShape& shape = kShapes[layer];
     const Array q =
         Array::normal(random(), std::ssize(queries), shape.heads * kGroup, shape.key_dim);
     Array out(q.tokens, q.heads, shape.value_dim);
-    cache.attend(layer, mask, q.in(), out.out(), {});
+    pages().batch()->attend(layer, mask, q.in(), out.out(), {});
     double worst = 0;
     for (int i = 0; i < q.tokens; ++i) {
       const std::vector<float> actual(out.row(i, 0), out.row(i, 0) + out.heads * out.dim);
-      worst =
-          std::max(worst, relative_error(actual, dense_attention(layer, q, i, queries[i].seen)));
+      const bool spoilt =
+          std::count(queries[i].seen.begin(), queries[i].seen.end(), overflowing) != 0;
+      const double error =
+          spoilt ? (std::isnan(actual.back()) ? 0 : 1)
+                 : relative_error(actual, dense_attention(layer, q, i, queries[i].seen));
+      worst = std::isnan(error) ? INFINITY : std::max(worst, error);
     }
     return worst;
   }
@@ -104,7 +140,9 @@ class DenseHost {
     for (const Part part : parts()) {
       Halves& rows = state.emplace_back(cells.size() * width(part));
       by_ranges(cells, [&](std::size_t i, Cell first, Cell stop) {
-        cache.read(part, first, stop, reinterpret_cast<std::byte*>(&rows[i * width(part)]));
+        const std::span<std::uint16_t> range(&rows[i * width(part)], (stop - first) * width(part));
+        EXPECT_TRUE(cache.read(part, 2 * first * width(part), std::as_writable_bytes(range),
+                               llama::Reading::kToSave));
       });
     }
     return state;
@@ -115,7 +153,8 @@ class DenseHost {
     for (const Part part : parts()) {
       by_ranges(cells, [&](std::size_t i, Cell first, Cell stop) {
         const std::uint16_t* from = &(*rows)[i * width(part)];
-        cache.write(part, first, stop, reinterpret_cast<const std::byte*>(from));
+        cache.write(part, 2 * first * width(part),
+                    std::as_bytes(std::span(from, (stop - first) * width(part))));
         std::transform(from, from + (stop - first) * width(part), truth(part, first),
                        detail::from_float16);
       });
@@ -145,15 +184,11 @@ class DenseHost {
     }
   }
 
-  /// The second layer's rope is interleaved, the first's is partial, and the last has none.
-  void shift(const std::vector<std::int32_t>& positions) {
-    const std::vector<llama::LayerRope> ropes{{0, {{1, 0.3, 0.01}, false}},
-                                              {1, {{0.7, 0.2, 0.05, 0}, true}}};
-    const llama::KeyShift shift{ropes, positions};
-    for (int layer = 0; layer < kLayers; ++layer) cache.serve(layer, kShapes[layer]);
-    ASSERT_TRUE(shift.fits(cache.pools()));
-    cache.shift(shift);
-    for (const auto& [layer, rope] : ropes) {
+  void shift(const std::vector<std::int32_t>& positions, float stretch = 1) {
+    pages();
+    cache.prepare_shift(ropes(stretch), positions).value().commit();
+    cache.note_shift(positions, 0);
+    for (const auto& [layer, rope, factor] : ropes(stretch)) {
       const std::size_t pairs = rope.inv_freq.size();
       for (std::size_t head = 0; head < positions.size() * kShapes[layer].heads; ++head) {
         double* key = truth({layer, llama::kKeys}, 0) + head * kShapes[layer].key_dim;
@@ -161,43 +196,36 @@ class DenseHost {
           const double angle = positions[head / kShapes[layer].heads] * rope.inv_freq[i];
           double& x = key[rope.interleaved ? 2 * i : i];
           double& y = key[rope.interleaved ? 2 * i + 1 : i + pairs];
-          std::tie(x, y) = std::pair(x * std::cos(angle) - y * std::sin(angle),
-                                     x * std::sin(angle) + y * std::cos(angle));
+          std::tie(x, y) = std::pair(factor * (x * std::cos(angle) - y * std::sin(angle)),
+                                     factor * (x * std::sin(angle) + y * std::cos(angle)));
         }
       }
     }
   }
 
-  /// As if the system had taken the memory back, for which these tensors are too small.
-  void spoil_unstaged_rows() {
-    for (Cell cell = 0; cell < cache.cells().size(); ++cell) {
-      if (cache.cells().staged(cell)) continue;
-      for (const Part part : parts())
-        std::memset(cache.cells().row(part, cell), 0xff, 2 * width(part));
-    }
-  }
-
  private:
-  // Before the cache, which points into them.
-  std::array<std::array<Halves, 2>, kLayers> tensors_;
+  // Before the cache, which points into it.
+  detail::system::Mapping memory_;
   std::array<std::array<std::vector<double>, 2>, kLayers> truth_;
   std::vector<float> mask_;
 
  public:
   std::mt19937 random;
   llama::CellCache cache;
+  Cell overflowing = -1;  // A key that is written to this cell is too large for float16.
 
  private:
-  llama::CellTable table(int streams, Cell cells_per_stream) {
+  std::vector<llama::LayerRows> tensors(Cell cells) {
+    std::size_t bytes = 0;
+    for (const Part part : parts()) bytes += 2 * width(part) * cells;
+    memory_ = {bytes, false};
     std::vector<llama::LayerRows> layers(kLayers);
+    std::byte* next = memory_.data();
     for (const Part part : parts()) {
-      Halves& tensor = tensors_[part.layer][part.side];
-      tensor.resize(width(part) * streams * cells_per_stream);
-      truth_[part.layer][part.side].resize(tensor.size());
-      layers[part.layer][part.side] = {reinterpret_cast<std::byte*>(tensor.data()),
-                                       2 * width(part)};
+      truth_[part.layer][part.side].resize(width(part) * cells);
+      next = (layers[part.layer][part.side] = {next, 2 * width(part)}).of(cells);
     }
-    return {layers, streams, cells_per_stream};
+    return layers;
   }
 
   double* truth(Part part, Cell cell) {
@@ -212,14 +240,17 @@ class DenseHost {
     }
   }
 
-  void stage_new_token(int layer, Cell cell) {
-    std::normal_distribution<float> normal;
+  void stage(int layer, const std::vector<llama::NewToken>& tokens) {
     for (const Part part : {Part{layer, llama::kKeys}, Part{layer, llama::kValues}}) {
-      for (std::size_t i = 0; i < width(part); ++i) {
-        const std::uint16_t half = detail::to_float16(normal(random));
-        tensors_[layer][part.side][cell * width(part) + i] = half;
-        truth(part, cell)[i] = detail::from_float16(half);
+      if (tokens.empty()) return;
+      Array rows =
+          Array::normal(random(), std::ssize(tokens), 1, static_cast<std::int64_t>(width(part)));
+      for (int i = 0; i < rows.tokens; ++i) {
+        std::transform(rows.row(i, 0), rows.row(i, 0) + rows.dim, truth(part, tokens[i].cell),
+                       [](float x) { return detail::from_float16(detail::to_float16(x)); });
+        if (tokens[i].cell == overflowing && part == Part{}) *rows.row(i, 0) = 1e5;
       }
+      pages().stage(part, rows.in());
     }
   }
 

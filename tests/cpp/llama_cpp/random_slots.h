@@ -14,13 +14,12 @@ class RandomSlots {
   static constexpr int kSlots = 4;
   static constexpr Cell kLongest = 150;
 
-  RandomSlots(unsigned seed, bool unified, const llama::PageSettings& settings)
-      : host(seed, unified ? 1 : kSlots, (unified ? kSlots : 1) * (kLongest + 10), settings),
+  RandomSlots(unsigned seed, bool unified, Format format)
+      : host(seed, unified ? 1 : kSlots, (unified ? kSlots : 1) * (kLongest + 10), format),
         unified_(unified) {}
 
   /// Returns the worst relative error of any result.
   double step() {
-    host.spoil_unstaged_rows();
     const int slot = below(kSlots);
     switch (below(16)) {
       case 0:
@@ -40,6 +39,8 @@ class RandomSlots {
         return below(3) == 0 ? join(slot, below(kSlots)) : forget_past_the_last();
       case 8:
         return below(4) == 0 ? expose() : decode(below(DenseHost::kLayers));
+      case 9:
+        return below(2) == 0 ? write_only(slot) : read_only();
       default:
         return decode(DenseHost::kLayers);
     }
@@ -58,15 +59,22 @@ class RandomSlots {
         grown[slot].push_back(cell);
         queries.push_back({cell, grown[slot]});
       }
-      if (below(6) != 0) continue;
-      for (CellQuery& query : queries) query.seen = grown[slot];  // An image.
+      if (below(6) == 0) {
+        for (CellQuery& query : queries) query.seen = grown[slot];  // An image.
+      } else if (below(5) == 0) {
+        const int window = 1 + below(80);
+        for (CellQuery& query : queries)
+          query.seen.erase(
+              query.seen.begin(),
+              query.seen.end() - std::min<std::ptrdiff_t>(window, std::ssize(query.seen)));
+      }
     }
     const std::vector<CellQuery> queries = merge(by_slot);
     if (queries.empty()) return 0;
     double worst = host.batch(queries, layers);
     if (layers != DenseHost::kLayers) return worst;
     slots_ = grown;
-    if (below(4) == 0) worst = std::max(worst, host.attend(0, llama::MaskId::kPlanned, queries));
+    if (below(4) == 0) worst = std::max(worst, host.attend(0, 0, queries));
     return below(4) == 0 ? std::max(worst, attend_with_some(queries)) : worst;
   }
 
@@ -110,8 +118,23 @@ class RandomSlots {
     queries.erase(std::remove_if(queries.begin(), queries.end() - 1,
                                  [&](const CellQuery&) { return below(8) != 0; }),
                   queries.end() - 1);
-    const auto mask = host.cache.add_mask(host.masks_of(queries));
-    return mask ? host.attend(1, *mask, queries) : INFINITY;
+    return host.attend(1, host.pages().batch()->add_mask(host.masks_of(queries)), queries);
+  }
+
+  double write_only(int slot) {
+    const std::vector<Cell> cells =
+        free_cells(slots_, slot, std::min<int>(1 + below(20), kLongest - std::ssize(slots_[slot])));
+    host.write(cells);
+    slots_[slot].insert(slots_[slot].end(), cells.begin(), cells.end());
+    return 0;
+  }
+
+  double read_only() {
+    std::vector<CellQuery> queries;
+    for (const std::vector<Cell>& cells : slots_) {
+      if (!cells.empty()) queries.insert(queries.end(), 1 + below(3), {-1, cells});
+    }
+    return queries.empty() ? 0 : host.batch(queries);
   }
 
   double cut(int slot, std::ptrdiff_t start, std::ptrdiff_t stop) {
@@ -161,6 +184,7 @@ class RandomSlots {
     const auto& state =
         states_[states_.size() - 1 - below(std::min<std::size_t>(4, states_.size()))];
     slots_[slot].clear();
+    if (below(8) == 0) host.cache.expose();  // As before the first graph.
     const auto count = static_cast<int>(state.front().size() / DenseHost::width({}));
     const std::vector<Cell> cells = free_cells(slots_, slot, count);
     host.restore(state, cells);
@@ -173,12 +197,12 @@ class RandomSlots {
     for (const auto& cells : slots_) {
       for (const Cell cell : cells) end = std::max(end, cell + 1);
     }
-    host.cache.forget(end, host.cache.cells().size());
+    host.pages().forget(end, host.cache.cells().size());
     return 0;
   }
 
   double expose() {
-    host.cache.stage_everything();
+    host.cache.expose();
     return 0;
   }
 

@@ -15,6 +15,7 @@ import tiny_gguf
 from examples_in_docs import blocks
 from tightkv import _plugin
 from tightkv._cli import main
+from tightkv._core import HOST_VARIABLES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plugin is for Linux")
 needs_llama = pytest.mark.skipif(
@@ -30,7 +31,7 @@ llama_cpp.Llama(sys.argv[1], flash_attn=True, verbose=False, n_threads=1)("Once"
 
 @pytest.fixture(autouse=True)
 def no_settings(monkeypatch):
-    for name in [*_plugin.VARIABLES.values(), "LD_PRELOAD", "GGML_BACKEND_PATH"]:
+    for name in [*HOST_VARIABLES.values(), "LD_PRELOAD", "GGML_BACKEND_PATH"]:
         monkeypatch.delenv(name, raising=False)
 
 
@@ -58,7 +59,7 @@ def test_flags_come_before_the_users_variables_and_those_before_defaults():
     found = environment_of(
         run("--recent", "0", "--", *SHOW, TIGHTKV_RECENT="bad", TIGHTKV_VALUE_FORMAT="int2")
     )
-    assert [found[name] for name in _plugin.VARIABLES.values()] == ["int8", "int2", "0"]
+    assert [found[name] for name in HOST_VARIABLES.values()] == ["", "int2", "0", ""]
     assert found["LD_PRELOAD"] == str(tightkv.llama_cpp.library_path())
     assert found["GGML_BACKEND_PATH"] == found["LD_PRELOAD"]
 
@@ -96,10 +97,12 @@ def test_it_imports_nothing_heavy():
     [
         ([], {}, "no command was given"),
         (["--"], {}, "no command was given"),
-        (["false"], {"TIGHTKV_FORMAT": "q4\x1b"}, "TIGHTKV_FORMAT is 'q4\\x1b'; use one of exact"),
-        (["false"], {"TIGHTKV_VALUE_FORMAT": "f16"}, "TIGHTKV_VALUE_FORMAT is 'f16'"),
-        (["false"], {"TIGHTKV_RECENT": "-1"}, "TIGHTKV_RECENT is '-1'; use a whole number"),
-        (["--recent", "9" * 30, "false"], {}, "recent is 999"),
+        (["false"], {"TIGHTKV_FORMAT": "q4\x1b"}, 'TIGHTKV_FORMAT is "q4\\x1b"; use one of exact'),
+        (["false"], {"TIGHTKV_VALUE_FORMAT": "f16"}, 'TIGHTKV_VALUE_FORMAT is "f16"'),
+        (["false"], {"TIGHTKV_RECENT": "-1"}, 'TIGHTKV_RECENT is "-1"; use a whole number'),
+        (["false"], {"TIGHTKV_RECENT": "9" * 30}, 'TIGHTKV_RECENT is "999'),
+        (["false"], {"TIGHTKV_SKIP_VALUES": "true"}, 'TIGHTKV_SKIP_VALUES is "true"; use 0 or 1'),
+        (["false"], {"TIGHTKV_FORMAT": "caf\udce9"}, 'TIGHTKV_FORMAT is "caf'),
     ],
 )
 def test_a_bad_setting_is_refused_at_once(words, variables, message, monkeypatch, capsys):

@@ -1,16 +1,10 @@
 import pytest
 
-from llama_cpp_plugin.twins import LEAVING, SERVING, assert_only_serves, layers
+from llama_cpp_plugin.twins import SERVING, layers
 from tiny_gguf import WINDOW
 
 # Layers 0 and 2 have a window. Layers 4 and 5 of gemma4 read the caches of 2 and 3.
 WINDOWED = ["gemma2", "gpt-oss", "gemma4"]
-
-
-def assert_leaves_only_windows(lines):
-    assert {1, 3} <= set(layers(SERVING, lines)), lines
-    assert layers(LEAVING, lines) == [0, 2], lines
-    assert_only_serves([line for line in lines if "sliding window" not in line])
 
 
 @pytest.mark.parametrize("name", ["llama", "wide", "granite", "qwen3", "lfm2"])
@@ -25,33 +19,29 @@ def test_prompts_and_single_tokens_match_stock(twins, name):
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_only_some_tokens_have_logits(twins, name, unified):
     """In layers that write no cache, llama.cpp may then leave the other tokens out."""
-    pair = twins(name, n_seq_max=2, kv_unified=unified, may_leave=True)
+    pair = twins(name, n_seq_max=2, kv_unified=unified)
     pair.batch(pair.entries(300), [299])
     pair.logits(pair.entries(50, [1]), [])
     for outputs in [39, 79], [3, 4, 20, 70], [60], [0]:
         pair.batch(pair.entries(40) + pair.entries(40, [1]), outputs)
     pair.probe(0, 1)
-    check = assert_leaves_only_windows if name in WINDOWED else assert_only_serves
-    check(pair.ours.lines)
 
 
 @pytest.mark.parametrize("swa_full", [False, True])
 @pytest.mark.parametrize("name", WINDOWED)
-def test_a_window_is_served_until_it_slides(twins, name, swa_full):
+def test_a_window_is_served_as_it_slides(twins, name, swa_full):
     pair = twins(name, swa_full=swa_full)
     pair.feed(WINDOW - 10)
     pair.generate(8)
-    assert layers(SERVING, pair.ours.lines) == [0, 1, 2, 3]
-    pair.may_leave = True
     pair.generate(30)
     pair.feed(300)  # Without swa_full, the window's cells are now reused.
     pair.probe()
-    assert_leaves_only_windows(pair.ours.lines)
+    assert layers(SERVING, pair.ours.lines) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("name", WINDOWED)
 def test_windowed_slots_are_copied_saved_and_shifted(twins, name, unified):
-    pair = twins(name, n_seq_max=3, kv_unified=unified, n_ubatch=256, may_leave=True)
+    pair = twins(name, n_seq_max=3, kv_unified=unified, n_ubatch=256)
     pair.interleave({0: 200, 1: 40})
     pair.generate(10, 0, 1)
     pair.restore(pair.save(0), 2)
@@ -61,7 +51,7 @@ def test_windowed_slots_are_copied_saved_and_shifted(twins, name, unified):
     pair.copy(2, 1)
     pair.remove(1, 230)
     pair.probe(0, 1, 2)
-    assert_leaves_only_windows(pair.ours.lines)
+    assert layers(SERVING, pair.ours.lines) == [0, 1, 2, 3]
 
 
 def test_hybrid_slots_are_copied_saved_and_reused(twins, unified):

@@ -139,13 +139,11 @@ def test_drafts_are_accepted_and_rejected(model, write, unified, drafter):
             assert servers.reused(prompt + answer + "#" * length, "a") >= len(prompt + answer) - 1
 
 
-@pytest.mark.parametrize(("name", "left"), [("gpt-oss", [0, 2]), ("gemma4", [0, 2]), ("lfm2", [])])
-def test_windowed_and_hybrid_models_go_back_to_checkpoints(model, write, name, left):
-    with running(model(name), *four_slots(True), may_leave=True) as servers:
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "lfm2"])
+def test_windowed_and_hybrid_models_go_back_to_checkpoints(model, write, name):
+    with running(model(name), *four_slots(True)) as servers:
         prompt = write(300)
         servers.complete(prompt, write(12))
         servers.complete(write(40), write(4))
         assert servers.reused(prompt[:-2] + "#" + write(20), write(16)) > 0
-        lines = servers.ours.plugin_lines()
-        assert {1, 3} <= set(layers(SERVING, lines))
-        assert layers(LEAVING, lines) == left, lines
+        assert {1, 3} <= set(layers(SERVING, servers.ours.plugin_lines()))

@@ -2,8 +2,6 @@
 
 import pytest
 
-from llama_cpp_plugin.twins import assert_only_serves
-
 LINEAR = {"rope_scaling_type": 1, "rope_freq_scale": 0.25}
 YARN = {"rope_scaling_type": 2, "rope_freq_scale": 0.25, "yarn_orig_ctx": 512}
 
@@ -22,13 +20,9 @@ def test_a_full_context_shifts_again_and_again(twins, name, options):
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])
-def test_a_shift_that_also_scales_keys_is_followed_and_announced(twins, name):
+def test_a_shift_that_also_scales_keys_is_followed(twins, name):
     """Under YaRN, llama.cpp multiplies every cached key by YaRN's factor at each shift."""
-    pair = twins(name, n_ctx=256, may_leave=True, **YARN)
-    shift_again_and_again(pair)
-    serving, notice = pair.ours.lines
-    assert_only_serves([serving])
-    assert "pass through float16" in notice
+    shift_again_and_again(twins(name, n_ctx=256, **YARN))
 
 
 def test_a_shift_before_every_batch_is_no_sliding_window(twins):
@@ -37,6 +31,21 @@ def test_a_shift_before_every_batch_is_no_sliding_window(twins):
     for _ in range(12):
         pair.shift(0, 4, 24)
         pair.feed(20)
+
+
+def test_a_hole_before_every_batch_is_no_sliding_window(slots):
+    slots.feed(300)
+    for start in range(20, 260, 20):
+        slots.remove(0, start, start + 3)
+        slots.feed(5)
+
+
+def test_positions_are_divided_as_self_extend_does(twins):
+    pair = twins()
+    for start in 0, 64, 128:
+        pair.feed(256)
+        pair.divide(0, start, -1, 4)
+        pair.probe()
 
 
 def test_a_shift_leaves_other_slots_alone(slots):

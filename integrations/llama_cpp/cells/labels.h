@@ -1,0 +1,53 @@
+// A saved state lists tokens by cell, and a restore puts them in any others. So each token carries
+// a label, which says where it was in which strand, in bits that rows/marks.h sets aside. The 128
+// bits are spread over the first heads that llama.cpp saves.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "cells/model.h"
+
+namespace tightkv::llama {
+
+struct Label {
+  std::uint16_t strand = 0;
+  std::int32_t index = 0;
+  Token token;
+};
+
+class Labels {
+ public:
+  using Bits = std::array<std::uint64_t, 2>;
+
+  explicit Labels(const Cache& cache);
+
+  /// How many channels of each head carry no record. 0 if rows get neither marks nor labels.
+  [[nodiscard]] int set_aside() const { return set_aside_; }
+
+  /// The first so many parts carry the labels.
+  [[nodiscard]] int parts() const { return static_cast<int>(first_nibbles_.size()); }
+
+  /// Writes a part's share of the label.
+  void write(const Label& label, Part part, std::uint16_t* row) const;
+
+  /// Adds a part's share to bits that started as zeros.
+  void read(Part part, const std::uint16_t* row, Bits& bits) const;
+
+  /// Nothing if the rows had no label, or have been changed.
+  [[nodiscard]] std::optional<Label> decode(const Bits& bits) const;
+
+ private:
+  [[nodiscard]] Bits encode(const Label& label) const;
+
+  /// Calls `visit(nibble, channel)` for each of the part's nibbles.
+  template <class Visit>
+  void for_each_nibble(Part part, const Visit& visit) const;
+
+  const Cache& cache_;
+  int set_aside_ = 0;
+  std::vector<int> first_nibbles_;  // By part.
+};
+
+}  // namespace tightkv::llama

@@ -1,0 +1,187 @@
+#include "cells/paged_cells.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "cache/own_memory.h"
+#include "cells/token_rows.h"
+
+namespace tightkv::llama {
+namespace {
+
+constexpr std::uint16_t kHalfNaN = 0x7e00;
+
+std::vector<std::span<std::byte>> ranges_of(const std::vector<LayerRows>& tensors, Cell cells) {
+  std::vector<std::span<std::byte>> ranges;
+  for (const LayerRows& layer : tensors) {
+    for (const Rows& rows : layer) ranges.emplace_back(rows.data, rows.of(cells));
+  }
+  std::sort(ranges.begin(), ranges.end(), [](auto a, auto b) { return a.data() < b.data(); });
+  return ranges;
+}
+
+Cache cache_in(Slabs& slabs, CacheOptions options) {
+  options.allocator = slabs.allocator();
+  try {
+    return Cache(options);
+  } catch (const std::invalid_argument& refusal) {
+    throw Unservable("no pages can be made for them", refusal.what());
+  }
+}
+
+}  // namespace
+
+PagedCells::PagedCells(const CacheOptions& options, std::vector<LayerRows> tensors,
+                       CellTable& cells, Restored& restored)
+    : cells_(cells),
+      restored_(restored),
+      slabs_(ranges_of(tensors, cells.size())),
+      cache_(cache_in(slabs_, options)),
+      strands_(cache_, cells),
+      labels_(cache_),
+      reader_(cache_, cells, strands_, labels_),
+      staging_(cache_) {
+  detail::allow_discarding(cache_);
+  take_tokens(tensors);
+  slabs_.take_ranges();
+}
+
+void PagedCells::take_tokens(const std::vector<LayerRows>& tensors) {
+  std::map<std::tuple<int, Origin, std::int32_t>, std::vector<Cell>>
+      groups;  // By stream, origin and restore.
+  cells_.for_each_token([&](Cell cell) {
+    const CellState& state = cells_[cell];
+    groups[{cells_.stream_of(cell), state.origin,
+            state.origin == Origin::kRestored ? state.index : 0}]
+        .push_back(cell);
+  });
+  std::list<Arrival> arrivals;
+  for (auto& [key, group] : groups) {
+    const std::vector<Cell>& cells = group;
+    std::sort(group.begin(), group.end(),
+              [&](Cell a, Cell b) { return cells_[a].stamp < cells_[b].stamp; });
+    const Arrival::RowOf row_of = [&](Part part, std::size_t number) {
+      return reinterpret_cast<const std::uint16_t*>(
+          tensors[part.layer][part.side].of(cells[number]));
+    };
+    Arrival& arrival =
+        arrivals.emplace_back(cache_, labels_, cells_, cells, std::get<Origin>(key), row_of);
+    for (const Part part : parts_of(cache_)) arrival.add(part, row_of);
+    arrival.finish();
+  }
+  for (Arrival& arrival : arrivals) arrival.commit(cells_, strands_, restored_);
+}
+
+void PagedCells::end_batch() noexcept {
+  try {
+    if (batch_ && batch_->fully_written()) batch_->flush();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Its tokens are forgotten, so a decode that needs them fails, and says why.
+  }
+  batch_.reset();
+}
+
+void PagedCells::begin_change() noexcept {
+  end_batch();
+  restore_.reset();
+  restore_failed_ = saving_ = false;
+}
+
+Batch& PagedCells::begin_batch(std::span<const NewToken> tokens) {
+  begin_change();
+  return batch_.emplace(tokens, cache_, cells_, strands_, staging_);
+}
+
+void PagedCells::stage(Part part, const Tensor& rows) { staging_.add(part, rows); }
+
+void PagedCells::end_piece() {
+  if (!batch_) return;
+  // With a plan, the last layer's attention may yet come.
+  if (!batch_->planned() && batch_->fully_written()) batch_->flush();
+  if (batch_->complete()) batch_.reset();
+}
+
+void PagedCells::forget(Cell first, Cell stop) noexcept {
+  begin_change();
+  cells_.forget(first, stop);
+  strands_.tidy(false);
+}
+
+bool PagedCells::read(Part part, Cell first, Cell stop, Reading reading, std::byte* out) noexcept {
+  // In the midst of a batch, it is a tool that watches the graph.
+  const bool save = reading == Reading::kToSave && (!batch_ || batch_->fully_written());
+  if (save && !saving_) {
+    begin_change();
+    strands_.tidy(true);  // A page that lacks a dead token could not be found again.
+  }
+  if (!std::exchange(saving_, save) || !save) reader_.start();
+  auto* halves = reinterpret_cast<std::uint16_t*>(out);
+  reader_.read(part, first, stop, save, halves);
+  bool whole = true;
+  const std::size_t size = row_size(cache_, part);
+  for (Cell cell = first; cell < stop; ++cell) {
+    const CellState& state = cells_[cell];
+    if (state.home != nullptr && !state.not_finite) continue;
+    whole = whole && (state.not_finite || !save);
+    std::fill_n(halves + (cell - first) * size, size, save || state.not_finite ? kHalfNaN : 0);
+  }
+  if (batch_) read_staged(part, first, stop, halves);
+  return whole;
+}
+
+/// A layer that the batch has not reached has zeros for its tokens.
+void PagedCells::read_staged(Part part, Cell first, Cell stop, std::uint16_t* out) noexcept {
+  const std::span<const Cell> written = batch_->written();  // NOLINT(*-optional-access)
+  const std::size_t size = row_size(cache_, part);
+  for (std::int64_t row = 0; row < std::ssize(written); ++row) {
+    if (written[row] < first || written[row] >= stop) continue;
+    std::uint16_t* to = out + (written[row] - first) * size;
+    const CellState& state = cells_[written[row]];
+    if (staging_.has(part)) {
+      const std::span<const float> numbers = numbers_of(staging_.rows(part), row);
+      std::transform(numbers.begin(), numbers.end(), to, detail::to_float16);
+    } else if (state.home != nullptr && state.index >= state.home->sequence.length(part.layer)) {
+      std::fill_n(to, size, 0);
+    }
+  }
+}
+
+bool PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows) {
+  if (part != Part{} && !restore_) return restore_failed_;
+  try {
+    if (part == Part{}) {
+      cells_.forget(first, stop);
+      if (!restore_ || !restore_->in_first_part()) {
+        begin_change();
+        restore_.emplace(cache_, labels_, cells_);
+      }
+    } else if (restore_->in_first_part()) {
+      strands_.tidy(false);
+    }
+    if (Arrival* arrival = restore_->write(part, first, stop, rows)) {
+      arrival->commit(cells_, strands_, restored_);
+      restore_.reset();
+    }
+    return true;
+  } catch (...) {
+    restore_.reset();
+    restore_failed_ = true;
+    throw;
+  }
+}
+
+void PagedCells::copy_stream(int from, int to) {
+  forget(cells_.begin_of(to), cells_.begin_of(to + 1));
+  strands_.copy_stream(from, to);
+}
+
+std::optional<KeyShift> PagedCells::prepare_shift(std::span<const LayerShift> layers,
+                                                  std::span<const std::int32_t> by_cell) {
+  begin_change();
+  strands_.tidy(false);
+  return KeyShift::prepare(layers, by_cell, cache_, strands_, cells_);
+}
+
+}  // namespace tightkv::llama

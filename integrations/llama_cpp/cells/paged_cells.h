@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cells/batch.h"
+#include "cells/key_shift.h"
+#include "cells/restore.h"
+#include "cells/row_reader.h"
+#include "cells/slabs.h"
+
+namespace tightkv::llama {
+
+/// Why rows are read.
+enum class Reading : std::uint8_t {
+  kToSave,     // They carry marks, and a token that is missing or not finite is NaN.
+  kToCompute,  // They are plain, and an empty cell is zeros.
+};
+
+/// The tokens of a table of cells, in one Cache. It stands in for some of llama.cpp's tensors, and
+/// numbers their layers from 0. Any call but those of a batch ends the batch, and so for a restore.
+class PagedCells {
+ public:
+  /// Takes the tokens that are in the `tensors`, and then their memory. If it throws, both are as
+  /// they were. `options` has no allocator.
+  PagedCells(const CacheOptions& options, std::vector<LayerRows> tensors, CellTable& cells,
+             Restored& restored);
+
+  [[nodiscard]] const Cache& cache() const { return cache_; }
+
+  Batch& begin_batch(std::span<const NewToken> tokens);
+  /// Null unless one is in hand.
+  [[nodiscard]] Batch* batch() { return batch_ ? &*batch_ : nullptr; }
+  void stage(Part part, const Tensor& rows);
+
+  /// Follows each piece of a graph, and ends the batch unless a later piece has more of it.
+  void end_piece();
+  void abandon_batch() noexcept { batch_.reset(); }
+
+  /// The cells' tokens are gone, and their pages are freed.
+  void forget(Cell first, Cell stop) noexcept;
+
+  /// Returns false if a save has met a cell whose token is missing.
+  bool read(Part part, Cell first, Cell stop, Reading reading, std::byte* out) noexcept;
+
+  /// Returns false, and does nothing, if the write is no part of a restore. If it throws, the
+  /// restore's cells stay empty, and its other writes are ignored.
+  bool restore(Part part, Cell first, Cell stop, const std::byte* rows);
+
+  /// If it throws, the stream `to` is left empty.
+  void copy_stream(int from, int to);
+
+  std::optional<KeyShift> prepare_shift(std::span<const LayerShift> layers,
+                                        std::span<const std::int32_t> by_cell);
+
+ private:
+  void take_tokens(const std::vector<LayerRows>& tensors);
+  void end_batch() noexcept;
+  void begin_change() noexcept;
+  void read_staged(Part part, Cell first, Cell stop, std::uint16_t* out) noexcept;
+
+  CellTable& cells_;
+  Restored& restored_;
+  Slabs slabs_;
+  Cache cache_;
+  Strands strands_;
+  Labels labels_;
+  RowReader reader_;
+  Staging staging_;
+  std::optional<Batch> batch_;
+  std::optional<Restore> restore_;
+  bool restore_failed_ = false;
+  bool saving_ = false;
+};
+
+}  // namespace tightkv::llama

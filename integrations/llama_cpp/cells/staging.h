@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "cells/model.h"
+
+namespace tightkv::llama {
+
+/// Copies of a batch's new rows, from the node that writes them to the one that attends. That is
+/// one layer's at a time as a rule, so the same memory serves them all.
+class Staging {
+ public:
+  explicit Staging(const Cache& cache) : cache_(cache), parts_(2 * cache.options().layers.size()) {}
+
+  /// `rows` is [tokens, 1, heads * dim], in float32 or float16.
+  void add(Part part, const Tensor& rows);
+
+  [[nodiscard]] bool has(Part part) const { return !parts_[number_of(cache_, part)].empty(); }
+
+  /// [tokens, heads, dim], in float32.
+  [[nodiscard]] MutableTensor rows(Part part);
+
+  void release(int layer) noexcept;
+  void release_all() noexcept;
+
+ private:
+  const Cache& cache_;
+  std::vector<std::vector<float>> parts_;
+  std::array<std::vector<float>, 2> unused_;  // By Side.
+};
+
+}  // namespace tightkv::llama

@@ -1,0 +1,142 @@
+#include "graph/attention_node.h"
+
+#include <algorithm>
+
+#include "buffer/hooks.h"
+
+namespace tightkv::llama {
+namespace {
+
+void expect(bool holds, const char* otherwise) {
+  if (!holds) throw Unservable(otherwise);
+}
+
+/// [dim, cells, heads, streams], from the start of a stream, over whole rows.
+bool is_plain_view(const ggml::Tensor& view) {
+  const ggml::Tensor& root = ggml::root_of(view);
+  return view.type == ggml::kFloat16 && view.ne[0] * view.ne[2] == root.ne[0] &&
+         view.nb[0] == root.nb[0] && view.nb[1] == root.nb[1] &&
+         (view.ne[2] == 1 || view.nb[2] == view.ne[0] * view.nb[0]) &&
+         (view.ne[3] == 1 || view.nb[3] == root.nb[2]) && view.view_offs % root.nb[2] == 0;
+}
+
+std::size_t stream_of(const ggml::Tensor& view) {
+  return view.view_offs / ggml::root_of(view).nb[2];
+}
+
+template <class Values>
+bool all_zero(const Values& values, std::size_t from) {
+  return std::all_of(values.begin() + from, values.end(), [](const auto& value) { return !value; });
+}
+
+/// What holds a tensor's values before the graph runs. Some releases cast the mask in the graph.
+const ggml::Tensor& before_computing(const ggml::Tensor& tensor, const ggml::Host& host,
+                                     std::span<ggml::Tensor* const> nodes) {
+  const ggml::Tensor& root = ggml::root_of(tensor);
+  if (root.op == host.ops.none || std::find(nodes.begin(), nodes.end(), &root) == nodes.end()) {
+    return tensor;
+  }
+  const ggml::Tensor* source = tensor.src[0];
+  expect(tensor.op == host.ops.copy && source->op == host.ops.none && source->ne == tensor.ne,
+         "the model computes its attention mask");
+  return *source;
+}
+
+}  // namespace
+
+AttentionNode::AttentionNode(const ggml::Tensor& node) : node_(&node) {
+  const ggml::Tensor& q = *node.src[ggml::kQ];
+  const ggml::Tensor& k = *node.src[ggml::kK];
+  const ggml::Tensor& v = *node.src[ggml::kV];
+  const auto params = ggml::params_of<ggml::AttentionParams>(node);
+  if (params.max_bias != 0) throw Unservable("they use ALiBi", "use a model with rotary positions");
+  expect(all_zero(node.op_params, sizeof(params) / sizeof(std::int32_t)) &&
+             all_zero(node.src, ggml::kAttentionSources),
+         "their attention has an option that tightkv does not know");
+
+  const CacheBuffer::Member* keys = member_of(&k);
+  const CacheBuffer::Member* values = member_of(&v);
+  expect(keys != nullptr && values != nullptr && keys->owner == values->owner &&
+             keys->part.side == kKeys && values->part == Part{keys->part.layer, kValues} &&
+             is_plain_view(k) && is_plain_view(v) && k.ne[2] == v.ne[2] &&
+             stream_of(k) == stream_of(v),
+         "their attention reads the cache in an unknown layout");
+  layer_ = keys->part.layer;
+  shape_ = {static_cast<int>(k.ne[2]), static_cast<int>(k.ne[0]), static_cast<int>(v.ne[0])};
+
+  // q is [dim, tokens, heads, streams], and the result [dim, heads, tokens, streams].
+  const std::size_t query_bytes = q.ne[1] == 1 ? q.nb[3] : q.nb[1];
+  expect(q.type == ggml::kFloat32 && node.type == ggml::kFloat32 && q.nb[0] == sizeof(float) &&
+             (q.ne[3] == 1 || q.nb[3] == q.ne[1] * query_bytes) &&
+             (k.ne[3] == q.ne[3] || k.ne[3] == 1),
+         "their queries have an unknown layout");
+  const auto floats = [](std::size_t bytes) {
+    return static_cast<std::int64_t>(bytes / sizeof(float));
+  };
+  const std::int64_t queries = q.ne[1] * q.ne[3];
+  q_ = {q.data,
+        DType::kFloat32,
+        {queries, q.ne[2], q.ne[0]},
+        {floats(query_bytes), floats(q.nb[2]), 1}};
+  out_ = MutableTensor::contiguous(node.data, DType::kFloat32, queries, q.ne[2], v.ne[0]);
+
+  expect(mask() != nullptr && mask()->ne[2] == 1,
+         "their attention has no mask, or one for each head");
+  options_.scale = params.scale;
+  if (params.softcap != 0) options_.softcap = params.softcap;
+  if (const ggml::Tensor* sinks = node.src[ggml::kSinks]) {
+    options_.sink_logits = {static_cast<const float*>(sinks->data),
+                            static_cast<std::size_t>(q.ne[2])};
+  }
+}
+
+Cell AttentionNode::first_cell(std::int64_t stream) const {
+  const ggml::Tensor& k = *node_->src[ggml::kK];
+  return static_cast<Cell>((stream_of(k) + stream) * ggml::root_of(k).ne[1]);
+}
+
+std::vector<Mask> AttentionNode::masks(const ggml::Host& host,
+                                       std::span<ggml::Tensor* const> nodes) const {
+  const ggml::Tensor& q = *node_->src[ggml::kQ];
+  const ggml::Tensor& k = *node_->src[ggml::kK];
+  const ggml::Tensor& all = before_computing(*mask(), host, nodes);
+  const ggml::Tensor* lists = node_->src[ggml::kCellLists];
+  expect(all.type == ggml::kFloat16 || all.type == ggml::kFloat32,
+         "their mask has an unknown type");
+  expect(lists == nullptr ? all.ne[0] == k.ne[1]
+                          : lists->op == host.ops.none && lists->type == ggml::kInt32 &&
+                                lists->ne[0] == all.ne[0] && lists->ne[1] == q.ne[3],
+         "the model computes which tokens it attends to");
+  const auto at = [](const ggml::Tensor& tensor, std::size_t offset) {
+    return static_cast<const std::byte*>(tensor.data) + offset;
+  };
+  std::vector<Mask> masks;
+  for (std::int64_t slice = 0; slice < q.ne[3]; ++slice) {
+    masks.push_back({
+        .data = at(all, slice % all.ne[3] * all.nb[3]),
+        .dtype = all.type == ggml::kFloat16 ? DType::kFloat16 : DType::kFloat32,
+        .row_bytes = all.nb[1],
+        .queries = static_cast<int>(q.ne[1]),
+        .columns = static_cast<int>(all.ne[0]),
+        .first_cell = first_cell(slice % k.ne[3]),
+        .cells = lists != nullptr ? reinterpret_cast<const Cell*>(at(*lists, slice * lists->nb[1]))
+                                  : nullptr,
+    });
+  }
+  return masks;
+}
+
+void AttentionNode::forget_unused_cells(CellCache& cache) const {
+  const ggml::Tensor& k = *node_->src[ggml::kK];
+  for (std::int64_t stream = 0; stream < k.ne[3]; ++stream) {
+    cache.drop_unused(first_cell(stream) + static_cast<Cell>(k.ne[1]), first_cell(stream + 1));
+  }
+}
+
+void AttentionNode::attend(CellCache& cache, MaskId mask_id, int threads) const {
+  AttendOptions options = options_;
+  options.threads = threads;
+  cache.pages()->batch()->attend(cache.paged_layer(layer_), mask_id, q_, out_, options);
+}
+
+}  // namespace tightkv::llama

@@ -1,0 +1,99 @@
+#include "cache/option_text.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+
+#include "common/limits.h"
+#include "formats/dtype.h"
+#include "formats/format.h"
+
+namespace tightkv::detail {
+namespace {
+
+std::int64_t whole_number(std::string_view shown, std::string_view text, std::int64_t most) {
+  std::int64_t number = 0;
+  const char* stop = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), stop, number);
+  if (error != std::errc{} || end != stop || number < 0 || number > most) {
+    refuse(shown, " is \"", text, "\"; use a whole number from 0 to ", most);
+  }
+  return number;
+}
+
+template <class Table>
+const auto& one_of(const Table& table, std::string_view shown, std::string_view text) {
+  for (const auto& entry : table) {
+    if (entry.name == text) return entry;
+  }
+  refuse(shown, " is \"", text, "\"; use one of ", names_in(table));
+}
+
+/// Whether rounding already costs so much that skipping values adds little to it.
+bool is_coarse(Format format) { return format != Format::kExact && format != Format::kInt8; }
+
+}  // namespace
+
+void parse_value(std::string_view shown, std::string_view text, Format& to) {
+  to = one_of(kFormats, shown, text).format;
+}
+
+void parse_value(std::string_view shown, std::string_view text, DType& to) {
+  to = one_of(kDTypes, shown, text).dtype;
+}
+
+void parse_value(std::string_view shown, std::string_view text, bool& to) {
+  if (text != "0" && text != "1") refuse(shown, " is \"", text, "\"; use 0 or 1");
+  to = text == "1";
+}
+
+void parse_value(std::string_view shown, std::string_view text, int& to) {
+  to = static_cast<int>(whole_number(shown, text, std::numeric_limits<int>::max()));
+}
+
+void parse_value(std::string_view shown, std::string_view text, std::int64_t& to) {
+  to = whole_number(shown, text, kMaxLength);
+}
+
+void parse_value(std::string_view shown, std::string_view text, std::size_t& to) {
+  to = static_cast<std::size_t>(
+      whole_number(shown, text, std::numeric_limits<std::ptrdiff_t>::max()));
+}
+
+void parse_value(std::string_view /*shown*/, std::string_view text, std::string& to) { to = text; }
+
+void set_option(CacheOptions& options, std::string_view name, std::string_view text,
+                std::string_view shown) {
+  with_option_named(std::tuple_cat(kLayerOptions, kCacheOptions, kUnsavedOptions), name,
+                    [&](const auto& option) {
+                      if constexpr (std::is_invocable_v<decltype(option.member), CacheOptions&>) {
+                        parse_value(shown, text, options.*option.member);
+                      } else {
+                        for (LayerOptions& layer : options.layers)
+                          parse_value(shown, text, layer.*option.member);
+                      }
+                    });
+}
+
+std::string variable_of(std::string_view name) {
+  std::string variable = "TIGHTKV_";
+  for (const char letter : name)
+    variable += letter == '_' ? letter : static_cast<char>(letter - 'a' + 'A');
+  return variable;
+}
+
+CacheOptions host_options() {
+  CacheOptions options{.layers = {{}}};
+  const LayerOptions& layer = options.layers.front();
+  for (const std::string_view name : kHostOptions) {
+    if (name == "skip_values")
+      options.skip_values =
+          is_coarse(layer.format) && is_coarse(layer.value_format.value_or(layer.format));
+    const std::string variable = variable_of(name);
+    const char* text = std::getenv(variable.c_str());
+    if (text != nullptr && *text != 0) set_option(options, name, text, variable);
+  }
+  return options;
+}
+
+}  // namespace tightkv::detail
