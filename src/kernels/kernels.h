@@ -56,7 +56,7 @@ struct MarkedRows {
   int planes = 0;                   // 0, 1, 2 or 4.
   std::uint16_t* halves = nullptr;  // [count][width]
   std::uint16_t* record = nullptr;  // [count * planes / 16, rounded up][width]
-  std::uint32_t* digest = nullptr;  // [width / 2]: the rows' other bits are mixed into it.
+  std::uint32_t* digest = nullptr;  // [width / 2]: of the rows' other bits.
 };
 
 /// Keeps the angles of `turn_keys_apart` within 1e-5 radians.
@@ -97,7 +97,7 @@ struct Kernels {
   /// null.
   void (*hide_record)(const MarkedRows& from, std::uint16_t* const* rows);
 
-  /// The reverse of both, into a record of zeros. `values`: [count][width].
+  /// The reverse of both. `values`: [count][width].
   void (*reveal_record)(const std::uint16_t* const* rows, const MarkedRows& to, float* values);
 
   /// Finds the codes that `decode` made `rows` from, [64][width], which it overwrites. The page

@@ -1,5 +1,6 @@
 #include "rows/export.h"
 
+#include <numeric>
 #include <utility>
 
 #include "cache/state.h"
@@ -9,15 +10,51 @@
 namespace tightkv::detail {
 namespace {
 
+/// The rows of a task's tokens. They are made here, in the processor's cache, and leave in runs.
+class TaskRows {
+ public:
+  TaskRows(const PositionRange& range, std::size_t row_size, Scratch& scratch)
+      : range_(range),
+        row_size_(row_size),
+        halves_(scratch.take<std::uint16_t>(range.size() * row_size)),
+        targets_(scratch.span<std::uint16_t*>(range.size())) {}
+
+  void find(const RowTargets& targets) {
+    for (std::int64_t i = 0; i < range_.size(); ++i) targets_[i] = targets.row(range_.start + i);
+  }
+
+  /// Null for a token that is not wanted, or is another task's.
+  [[nodiscard]] std::uint16_t* row(std::int64_t position) const {
+    const auto index = static_cast<std::size_t>(position - range_.start);
+    return index < targets_.size() && targets_[index] != nullptr ? halves_ + index * row_size_
+                                                                 : nullptr;
+  }
+
+  void deliver(const RowTargets& targets) const {
+    for (std::size_t first = 0, end = 1; first < targets_.size(); first = end++) {
+      if (targets_[first] == nullptr) continue;
+      while (end < targets_.size() && targets_[end] == targets_[end - 1] + row_size_) ++end;
+      for (std::size_t i = first; i < end; ++i)
+        targets.label(range_.start + static_cast<std::int64_t>(i), halves_ + i * row_size_);
+      std::copy(halves_ + first * row_size_, halves_ + end * row_size_, targets_[first]);
+    }
+  }
+
+ private:
+  PositionRange range_;
+  std::size_t row_size_;
+  std::uint16_t* halves_;
+  std::span<std::uint16_t*> targets_;
+};
+
 /// Writes the tokens of one block at a time.
 class BlockExporter {
  public:
-  BlockExporter(const LayerRef& ref, Side side, const PositionRange& range, int set_aside,
-                const RowTargets& targets, Scratch& scratch)
+  BlockExporter(const LayerRef& ref, Side side, int set_aside, const TaskRows& targets,
+                Scratch& scratch)
       : ref_(ref),
         side_(side),
         format_(side == Side::kKeys ? ref.config.format.keys : ref.config.format.values),
-        range_(range),
         marked_(set_aside != 0),
         targets_(targets),
         record_(ref, side, set_aside, scratch) {}
@@ -37,13 +74,16 @@ class BlockExporter {
     Group group;
     int first = 0;
     for (const Page& entry : entries) {
-      for (int slot = entry.start; slot < entry.stop(); ++slot) {
-        if (group.count != 0 && !joins(group, entry, block.anchor_of(slot)))
-          first += flush(block, group, first);
-        group.anchor = block.anchor_of(slot);
+      for (int slot = entry.start, end = slot; slot < entry.stop(); slot = end) {
+        const int anchor = block.anchor_of(slot);
+        if (block.anchors == 1) end = entry.stop();
+        while (end < entry.stop() && block.anchor_of(end) == anchor) ++end;
+        if (group.count != 0 && !joins(group, entry, anchor)) first += flush(block, group, first);
+        group.anchor = anchor;
         group.turns.stretch = entry.stretch;
-        group.turns.of_token[group.count] = entry.turn;
-        group.slots[group.count++] = static_cast<std::uint8_t>(slot);
+        std::fill_n(&group.turns.of_token[group.count], end - slot, entry.turn);
+        std::iota(&group.slots[group.count], &group.slots[group.count] + (end - slot), slot);
+        group.count += end - slot;
       }
     }
     flush(block, group, first);
@@ -58,11 +98,11 @@ class BlockExporter {
   /// Returns whether there is any.
   bool find_targets(std::ptrdiff_t head, std::span<const Page> entries) {
     bool any = false;
-    const std::int64_t first = entries.front().first;
-    for (std::int64_t position = first; position <= entries.back().last; ++position) {
-      std::uint16_t* row =
-          position >= range_.start && position < range_.stop ? targets_.row(position) : nullptr;
-      rows_.at(position - first) = row != nullptr ? row + head * format_.dim : nullptr;
+    std::size_t i = 0;
+    for (std::int64_t position = entries.front().first; position <= entries.back().last;
+         ++position) {
+      std::uint16_t* row = targets_.row(position);
+      rows_[i++] = row != nullptr ? row + head * format_.dim : nullptr;
       any = any || row != nullptr;
     }
     return any;
@@ -96,9 +136,8 @@ class BlockExporter {
   const LayerRef& ref_;
   Side side_;
   SideFormat format_;
-  PositionRange range_;
   bool marked_;
-  const RowTargets& targets_;
+  const TaskRows& targets_;
   Record record_;
   std::array<std::uint16_t*, kPageTokens> rows_{};
 };
@@ -113,12 +152,25 @@ void export_rows(const Sequence& sequence, int layer, Side side, const PositionR
   ref.runtime.executor.run_if(
       range.size() > kPositionsPerTask, tasks.count(), [&](std::size_t task) {
         Scratch scratch;
-        BlockExporter exporter(ref, side, range, set_aside, targets, scratch);
+        const int dim =
+            (side == Side::kKeys ? ref.config.format.keys : ref.config.format.values).dim;
+        TaskRows own(tasks[task], static_cast<std::size_t>(ref.config.heads) * dim, scratch);
+        own.find(targets);
+        prefetch_pages(ref, side, tasks[task]);
+        BlockExporter exporter(ref, side, set_aside, own, scratch);
         for (int head = 0; head < ref.config.heads; ++head) {
-          for_each_block_in(ref.layer.lanes[head], tasks[task], task == 0,
+          for_each_block_in(ref.layer.lanes[head], tasks[task], true,
                             [&](std::span<const Page> entries) { exporter.write(head, entries); });
         }
+        own.deliver(targets);
       });
+}
+
+std::size_t export_scratch_bytes(int heads, int dim) {
+  // A task's rows, which may start among the sinks; and a page as floats, halves and records.
+  return sizeof(std::uint16_t) * 2 * kPositionsPerTask *
+             (static_cast<std::size_t>(heads) * dim + 4) +
+         16 * std::size_t{kPageTokens} * (dim + 64);
 }
 
 }  // namespace tightkv::detail

@@ -34,6 +34,11 @@ struct Source {
     return found;
   }
 
+  void prefetch(const PositionRange& range) const {
+    prefetch_rows(rows.subspan(range.start, range.size()),
+                  static_cast<std::size_t>(ref.config.heads) * dim());
+  }
+
   /// Stores the page's tokens in its side, which holds floats.
   void store_floats(const PageView& page, int head) const {
     constexpr std::uint16_t kExponent = 0x7c00;
@@ -165,6 +170,7 @@ void import_keys(const Source& source) {
   std::vector<MadePages> made(tasks.count() * heads);
   ref.runtime.executor.run(tasks.count(), [&](std::size_t task) {
     Scratch scratch;
+    source.prefetch(tasks[task]);
     Record record(ref, Side::kKeys, source.set_aside, scratch);
     for (std::size_t head = 0; head < heads; ++head) {
       KeyImporter(source, record, static_cast<int>(head), made[task * heads + head])
@@ -242,6 +248,8 @@ void import_values(const Source& source) {
   std::vector<std::pair<int, std::int64_t>> failed;  // Heads, and where their blocks start.
   ref.runtime.executor.run(tasks.count(), [&](std::size_t task) {
     Scratch scratch;
+    source.prefetch(tasks[task]);
+    prefetch_pages(ref, Side::kValues, tasks[task]);
     Record record(ref, Side::kValues, source.set_aside, scratch);
     for (int head = 0; head < ref.config.heads; ++head) {
       for_each_block_in(

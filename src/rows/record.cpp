@@ -156,7 +156,6 @@ void Record::write_group(const float* values, const PageView& block, const Group
 
   rows_.count = count;
   rows_.planes = planes;
-  std::fill_n(rows_.digest, format_.width / 2, 0);
   ref_.runtime.kernels.round_rows(values, rows_);
   std::fill_n(words_, capacity(count, planes), 0);
   list_words(header, side, group);
@@ -177,8 +176,6 @@ std::optional<Page> Record::read(int count, const std::uint16_t* const* rows) {
   if (capacity(count, planes) < kHeaderWords) return std::nullopt;
   rows_.count = count;
   rows_.planes = planes;
-  std::fill_n(rows_.digest, format_.width / 2, 0);
-  std::fill_n(rows_.record, ceil_div(count * planes, kWordBits) * format_.width, 0);
   ref_.runtime.kernels.reveal_record(rows, rows_, values_);
   const std::ptrdiff_t columns = format_.dim - set_aside_;
   for (std::ptrdiff_t line = 0; line < count * planes / kWordBits; ++line) {

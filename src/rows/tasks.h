@@ -11,6 +11,32 @@ namespace tightkv::detail {
 
 inline constexpr std::int64_t kPositionsPerTask = 4 * kPageTokens;
 
+/// It reads, since a processor may drop the hints of a long burst.
+inline void prefetch(const void* memory, std::size_t bytes) {
+  constexpr std::size_t kCacheLine = 64;
+  for (std::size_t at = 0; at < bytes; at += kCacheLine)
+    static_cast<void>(static_cast<const volatile char*>(memory)[at]);
+}
+
+/// Heads would cross the rows in an order that no prefetcher follows.
+inline void prefetch_rows(std::span<const std::uint16_t* const> rows, std::size_t row_size) {
+  for (const std::uint16_t* row : rows) prefetch(row, sizeof(*row) * row_size);
+}
+
+/// One side of every page that starts in the range, in all heads.
+inline void prefetch_pages(const LayerRef& ref, Side side, const PositionRange& range) {
+  for (const Lane& lane : ref.layer.lanes) {
+    for (std::size_t i = pages_before(lane, range.start);
+         i < lane.pages.size() && lane.pages[i].first < range.stop; ++i) {
+      if (i != 0 && lane.pages[i].data == lane.pages[i - 1].data) continue;
+      const PageLayout layout(ref.config.format, lane.pages[i]);
+      const std::size_t start = side == Side::kKeys ? 0 : layout.keys.end;
+      prefetch(lane.pages[i].data + start,
+               (side == Side::kKeys ? layout.keys.end : layout.bytes) - start);
+    }
+  }
+}
+
 /// The parts of a range, which end where the pages of an unedited lane do.
 class TaskRanges {
  public:

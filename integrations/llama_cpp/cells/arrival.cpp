@@ -6,6 +6,8 @@
 namespace tightkv::llama {
 namespace {
 
+constexpr std::size_t kRowsAhead = 6;
+
 /// For rows that have no label.
 detail::Precision precision_for(Origin origin, const Labels& labels) {
   if (origin == Origin::kComputed) return detail::Precision::kFormat;
@@ -20,14 +22,18 @@ Arrival::Arrival(const Cache& cache, const Labels& labels, const CellTable& tabl
                  std::span<const Cell> cells, Origin origin, const RowOf& row_of)
     : stream_(table.stream_of(cells.front())) {
   const std::vector<Part> parts = parts_of(cache);
+  std::vector<Labels::Bits> bits(cells.size());
+  for (int i = 0; origin == Origin::kRestored && i < labels.parts(); ++i) {
+    for (std::size_t number = 0; number < cells.size(); ++number) {
+      labels.prefetch(i, row_of(parts[i], std::min(number + kRowsAhead, cells.size() - 1)));
+      labels.read(i, row_of(parts[i], number), bits[number]);
+    }
+  }
   members_.reserve(cells.size());
   for (std::size_t number = 0; number < cells.size(); ++number) {
     std::optional<Label> label;
     if (origin == Origin::kRestored) {
-      Labels::Bits bits{};
-      for (int i = 0; i < labels.parts(); ++i)
-        labels.read(parts[i], row_of(parts[i], number), bits);
-      label = labels.decode(bits);
+      label = labels.decode(bits[number]);
       ++restored_.tokens;
       if (!label) ++restored_.unlabelled;
     }

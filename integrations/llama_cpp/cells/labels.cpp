@@ -1,5 +1,7 @@
 #include "cells/labels.h"
 
+#include <algorithm>
+
 #include "common/arithmetic.h"
 #include "rows/marks.h"
 
@@ -20,33 +22,26 @@ std::uint64_t mixed(std::uint64_t x) {
 
 }  // namespace
 
-Labels::Labels(const Cache& cache) : cache_(cache) {
+Labels::Labels(const Cache& cache) {
   const LayerOptions& layer = cache.options().layers.front();
   if (layer.format == Format::kExact && layer.value_format == Format::kExact) return;
   const std::vector<Part> parts = parts_of(cache);
   int heads = 0;
   for (const Part part : parts) heads += heads_of(cache, part);
-  const int nibbles_per_head = detail::ceil_div(kNibbles, heads);
+  // A restore holds the parts with labels in float16. Two nibbles still leave a record its room.
+  const int nibbles_per_head = std::max(2, detail::ceil_div(kNibbles, heads));
   const int set_aside = detail::kMarkChannels + 4 * nibbles_per_head;
   for (const Part part : parts) {
     if (dim_of(cache, part) < set_aside) return;
   }
   set_aside_ = set_aside;
-  for (int nibble = 0; nibble < kNibbles;
-       nibble += nibbles_per_head * heads_of(cache, parts[first_nibbles_.size() - 1])) {
-    first_nibbles_.push_back(nibble);
-  }
-}
-
-template <class Visit>
-void Labels::for_each_nibble(Part part, const Visit& visit) const {
-  int nibble = first_nibbles_[number_of(cache_, part)];
-  const int dim = dim_of(cache_, part);
-  const int heads = heads_of(cache_, part);
-  for (int head = 0; head < heads; ++head) {
-    for (int channel = detail::kMarkChannels; channel < set_aside_ && nibble < kNibbles;
-         channel += 4)
-      visit(nibble++, head * dim + channel);
+  for (int nibble = 0; nibble < kNibbles;) {
+    const Part part = parts[places_.size()];
+    std::vector<Place>& places = places_.emplace_back();
+    for (int i = 0; i < nibbles_per_head * heads_of(cache, part) && nibble < kNibbles; ++i) {
+      places.push_back({nibble++, i / nibbles_per_head * dim_of(cache, part) +
+                                      detail::kMarkChannels + i % nibbles_per_head * 4});
+    }
   }
 }
 
@@ -58,17 +53,22 @@ Labels::Bits Labels::encode(const Label& label) const {
   return {where, position | mixed(mixed(where + set_aside_) + position) << 32};
 }
 
-void Labels::write(const Label& label, Part part, std::uint16_t* row) const {
+void Labels::write(const Label& label, int part, std::uint16_t* row) const {
   const Bits bits = encode(label);
-  for_each_nibble(part, [&](int nibble, int channel) {
-    detail::write_nibble(row + channel, bits[nibble / 16] >> nibble % 16 * 4 & 15);
-  });
+  for (const auto [nibble, channel] : places_[part])
+    detail::write_nibble(row + channel, bits[nibble >> 4] >> (nibble & 15) * 4 & 15);
 }
 
-void Labels::read(Part part, const std::uint16_t* row, Bits& bits) const {
-  for_each_nibble(part, [&](int nibble, int channel) {
-    bits[nibble / 16] |= std::uint64_t{detail::read_nibble(row + channel)} << nibble % 16 * 4;
-  });
+void Labels::prefetch(int part, const std::uint16_t* row) const {
+  for (const Place& place : places_[part]) {
+    __builtin_prefetch(row + place.channel);
+    asm volatile("");  // GCC drops a loop that only prefetches.
+  }
+}
+
+void Labels::read(int part, const std::uint16_t* row, Bits& bits) const {
+  for (const auto [nibble, channel] : places_[part])
+    bits[nibble >> 4] |= std::uint64_t{detail::read_nibble(row + channel)} << (nibble & 15) * 4;
 }
 
 std::optional<Label> Labels::decode(const Bits& bits) const {

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "cells/model.h"
 
@@ -27,27 +28,30 @@ class Labels {
   [[nodiscard]] int set_aside() const { return set_aside_; }
 
   /// The first so many parts carry the labels.
-  [[nodiscard]] int parts() const { return static_cast<int>(first_nibbles_.size()); }
+  [[nodiscard]] int parts() const { return static_cast<int>(places_.size()); }
 
-  /// Writes a part's share of the label.
-  void write(const Label& label, Part part, std::uint16_t* row) const;
+  /// Writes the share of the label that the part with this number has.
+  void write(const Label& label, int part, std::uint16_t* row) const;
+
+  /// Starts to fetch the bytes that `read` needs of a row.
+  void prefetch(int part, const std::uint16_t* row) const;
 
   /// Adds a part's share to bits that started as zeros.
-  void read(Part part, const std::uint16_t* row, Bits& bits) const;
+  void read(int part, const std::uint16_t* row, Bits& bits) const;
 
   /// Nothing if the rows had no label, or have been changed.
   [[nodiscard]] std::optional<Label> decode(const Bits& bits) const;
 
  private:
+  struct Place {
+    int nibble;
+    int channel;  // The first of four, in a whole row.
+  };
+
   [[nodiscard]] Bits encode(const Label& label) const;
 
-  /// Calls `visit(nibble, channel)` for each of the part's nibbles.
-  template <class Visit>
-  void for_each_nibble(Part part, const Visit& visit) const;
-
-  const Cache& cache_;
   int set_aside_ = 0;
-  std::vector<int> first_nibbles_;  // By part.
+  std::vector<std::vector<Place>> places_;  // By part.
 };
 
 }  // namespace tightkv::llama

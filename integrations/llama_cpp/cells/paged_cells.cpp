@@ -85,8 +85,13 @@ void PagedCells::end_batch() noexcept {
 
 void PagedCells::begin_change() noexcept {
   end_batch();
-  restore_.reset();
+  end_restore();
   restore_failed_ = saving_ = false;
+}
+
+void PagedCells::end_restore() noexcept {
+  restore_.reset();
+  slabs_.keep_freed(false);
 }
 
 Batch& PagedCells::begin_batch(std::span<const NewToken> tokens) {
@@ -156,17 +161,18 @@ bool PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows
       if (!restore_ || !restore_->in_first_part()) {
         begin_change();
         restore_.emplace(cache_, labels_, cells_);
+        slabs_.keep_freed(true);
       }
     } else if (restore_->in_first_part()) {
       strands_.tidy(false);
     }
     if (Arrival* arrival = restore_->write(part, first, stop, rows)) {
       arrival->commit(cells_, strands_, restored_);
-      restore_.reset();
+      end_restore();
     }
     return true;
   } catch (...) {
-    restore_.reset();
+    end_restore();
     restore_failed_ = true;
     throw;
   }

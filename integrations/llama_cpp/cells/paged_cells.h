@@ -58,6 +58,7 @@ class PagedCells {
  private:
   void take_tokens(const std::vector<LayerRows>& tensors);
   void end_batch() noexcept;
+  void end_restore() noexcept;
   void begin_change() noexcept;
   void read_staged(Part part, Cell first, Cell stop, std::uint16_t* out) noexcept;
 

@@ -12,12 +12,29 @@ namespace {
 
 constexpr std::int32_t kWindowTokens = 2 * detail::kPageTokens;
 
+/// Where a strand's tokens go, and the labels that they get unless those are null.
 template <class Find>
-struct Targets final : detail::RowTargets {
-  explicit Targets(const Find& own) : find(own) {}
-  [[nodiscard]] std::uint16_t* row(std::int64_t position) const override { return find(position); }
+class Targets final : public detail::RowTargets {
+ public:
+  Targets(const Strand& strand, const CellTable& cells, const Labels* labels, int part,
+          const Find& find)
+      : strand_(strand), cells_(cells), labels_(labels), part_(part), find_(find) {}
 
-  Find find;
+  [[nodiscard]] std::uint16_t* row(std::int64_t index) const override { return find_(index); }
+
+  void label(std::int64_t index, std::uint16_t* row) const override {
+    if (labels_ == nullptr || index >= strand_.size()) return;
+    labels_->write(
+        {strand_.tag, static_cast<std::int32_t>(index), cells_[strand_.entries[index].cell].token},
+        part_, row);
+  }
+
+ private:
+  const Strand& strand_;
+  const CellTable& cells_;
+  const Labels* labels_;
+  int part_;
+  Find find_;
 };
 
 template <class Size>
@@ -27,9 +44,8 @@ std::size_t largest(const Cache& cache, const Size& size) {
   return most;
 }
 
-/// `export_rows` takes a page as floats and as halves, and the kernels a little more.
-std::size_t scratch_bytes(const Cache& cache) {
-  return 16 * std::size_t{detail::kPageTokens} * (largest(cache, dim_of) + 64);
+std::size_t scratch_bytes(const Cache& cache, Part part) {
+  return detail::export_scratch_bytes(heads_of(cache, part), dim_of(cache, part));
 }
 
 }  // namespace
@@ -40,7 +56,7 @@ RowReader::RowReader(const Cache& cache, const CellTable& cells, Strands& strand
       cells_(cells),
       strands_(strands),
       labels_(labels),
-      reserve_(scratch_bytes(cache)),
+      reserve_(largest(cache, scratch_bytes)),
       window_rows_(kWindowTokens * largest(cache, row_size)) {}
 
 void RowReader::start() noexcept {
@@ -56,12 +72,16 @@ void RowReader::read(Part part, Cell first, Cell stop, bool save, std::uint16_t*
     const detail::ThreadsForCall alone(1);
     reserve_.lend_to([&] { decode(part, first, stop, save, out); });
   }
-  if (!save || number_of(cache_, part) >= labels_.parts()) return;
-  for (Cell cell = first; cell < stop; ++cell, out += row_size(cache_, part)) {
-    const CellState& state = cells_[cell];
-    if (state.home != nullptr)
-      labels_.write({state.home->tag, state.index, state.token}, part, out);
-  }
+}
+
+template <class Find>
+void RowReader::export_range(const Strand& strand, Part part, std::int64_t start, std::int64_t stop,
+                             bool save, const Find& find) const {
+  const int number = number_of(cache_, part);
+  const Labels* labels = save && number < labels_.parts() ? &labels_ : nullptr;
+  detail::export_rows(strand.sequence, part.layer, core_side(part.side), {start, stop},
+                      save ? labels_.set_aside() : 0,
+                      Targets(strand, cells_, labels, number, find));
 }
 
 void RowReader::decode(Part part, Cell first, Cell stop, bool save, std::uint16_t* out) {
@@ -91,11 +111,9 @@ void RowReader::decode_from(const Strand& strand, Part part, Cell first, Cell st
   while (range.start < range.stop && !is_wanted(range.stop - 1)) --range.stop;
   if (range.size() == 0) return;
   const std::size_t size = row_size(cache_, part);
-  detail::export_rows(strand.sequence, part.layer, core_side(part.side), range,
-                      save ? labels_.set_aside() : 0, Targets([&](std::int64_t index) {
-                        return is_wanted(index) ? out + (strand.entries[index].cell - first) * size
-                                                : nullptr;
-                      }));
+  export_range(strand, part, range.start, range.stop, save, [&](std::int64_t index) {
+    return is_wanted(index) ? out + (strand.entries[index].cell - first) * size : nullptr;
+  });
 }
 
 const std::uint16_t* RowReader::row_in_window(const CellState& cell, Part part, bool save) {
@@ -105,11 +123,10 @@ const std::uint16_t* RowReader::row_in_window(const CellState& cell, Part part, 
   if (window_.strand != cell.home || window_.part != part || window_.save != save ||
       window_.start != start) {
     window_ = {};
-    const Sequence& sequence = cell.home->sequence;
-    detail::export_rows(
-        sequence, part.layer, core_side(part.side),
-        {start, std::min<std::int64_t>(start + kWindowTokens, sequence.length(part.layer))},
-        save ? labels_.set_aside() : 0, Targets(row));
+    export_range(
+        *cell.home, part, start,
+        std::min<std::int64_t>(start + kWindowTokens, cell.home->sequence.length(part.layer)), save,
+        row);
     window_ = {cell.home, part, save, start};
   }
   return row(cell.index);

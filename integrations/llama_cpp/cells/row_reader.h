@@ -30,6 +30,10 @@ class RowReader {
     std::int32_t start = 0;
   };
 
+  /// `find(index)` gives the row for an entry of the strand, or null.
+  template <class Find>
+  void export_range(const Strand& strand, Part part, std::int64_t start, std::int64_t stop,
+                    bool save, const Find& find) const;
   void decode(Part part, Cell first, Cell stop, bool save, std::uint16_t* out);
   void decode_from(const Strand& strand, Part part, Cell first, Cell stop, bool save,
                    std::uint16_t* out);

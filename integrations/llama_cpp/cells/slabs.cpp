@@ -13,6 +13,8 @@ constexpr std::size_t kSlabBytes = system::kHugePageBytes;
 
 }  // namespace
 
+Slabs::~Slabs() { keep_freed(false); }
+
 Slabs::Slabs(std::span<const std::span<std::byte>> ranges) {
   std::size_t bytes = 0;
   for (const std::span<std::byte> range : ranges) {
@@ -56,7 +58,8 @@ void* Slabs::allocate(std::size_t bytes) noexcept {
   } else {
     slab = free_.back();
     free_.pop_back();
-    system::prefer_huge_pages(slab, bytes, huge_pages);
+    if (resident_ == 0) system::prefer_huge_pages(slab, bytes, huge_pages);
+    resident_ -= std::min<std::size_t>(resident_, 1);
   }
   if (slab != nullptr) ++in_use_;
   return slab;
@@ -68,9 +71,18 @@ void Slabs::deallocate(void* slab, std::size_t bytes) noexcept {
     return slab >= range.data() && slab < std::to_address(range.end());
   };
   if (std::none_of(ranges_.begin(), ranges_.end(), holds_it)) return system::unmap(slab, bytes);
-  system::zero(slab, bytes);
-  system::prefer_huge_pages(slab, bytes, false);
   free_.push_back(slab);
+  ++resident_;
+  if (!keeping_) keep_freed(false);
+}
+
+void Slabs::keep_freed(bool keeping) noexcept {
+  keeping_ = keeping;
+  for (; !keeping && resident_ != 0; --resident_) {
+    void* slab = free_[free_.size() - resident_];
+    system::zero(slab, kSlabBytes);
+    system::prefer_huge_pages(slab, kSlabBytes, false);
+  }
 }
 
 }  // namespace tightkv::llama

@@ -33,14 +33,22 @@ void pack_codes(const Words* codes, int depth, int bits, std::uint32_t* words, I
 }
 
 /// Writes the level of depth d to `levels[d * stride]`.
-inline void unpack_levels(const std::uint32_t* words, Index columns, int depth, int bits,
-                          Floats* levels, Index stride) {
-  for (int first = 0; first < depth; first += kGroupCodes, words += bits * columns) {
+template <std::size_t kFormat = 1>
+void unpack_levels(const std::uint32_t* words, Index columns, int depth, int bits, Floats* levels,
+                   Index stride) {
+  constexpr int kBits = kFormats[kFormat].bits;
+  if constexpr (kFormat + 1 < kFormats.size()) {
+    if (bits != kBits)
+      return unpack_levels<kFormat + 1>(words, columns, depth, bits, levels, stride);
+  }
+  for (int first = 0; first < depth; first += kGroupCodes, words += kBits * columns) {
+    TIGHTKV_UNROLL
     for (int quad = 0; quad < kGroupQuads; ++quad) {
-      const Words bytes = unpack_quad(bits, words, columns, quad);
+      const Words bytes = unpack_quad(kBits, words, columns, quad);
+      TIGHTKV_UNROLL
       for (int i = 0; i < kQuadCodes; ++i) {
         levels[(first + quad * kQuadCodes + i) * stride] =
-            to_floats(Ints((bytes >> (8 * i)) & 0xffU)) - middle_code(bits);
+            to_floats(Ints((bytes >> (8 * i)) & 0xffU)) - middle_code(kBits);
       }
     }
   }

@@ -28,6 +28,74 @@ inline void unpack_rows(const SideView& view, Side side, float* rows) {
   }
 }
 
+/// Turns rows of levels into the page's tokens.
+inline void finish_rows(const PageView& page, const SideView& view, float* rows) {
+  for (Index slot = page.start; slot < page.stop(); ++slot) {
+    float* row = rows + slot * view.width;
+    const std::uint16_t* anchor =
+        view.anchors + Index{page.anchor_of(static_cast<int>(slot))} * view.width;
+    const Floats scale = floats_of(splat_word(view.scales[slot]) << 16);
+    const float gain = static_cast<float>(view.gains[slot]) * kGainUnit;
+    for (int i = 0; i < view.width; i += kLanes) {
+      store(row + i, mul_add(load(row + i), scale, load_as<DType::kBFloat16>(anchor + i) * gain));
+    }
+    unrotate<Shape::kRow>(as_vectors(row), view.width, 1 / kHeadroom);
+    if (view.balance != nullptr) apply_balance(view.balance, row, view.width);
+    // Rounding can carry a value at the very end of float's range past it.
+    constexpr float kLargest = std::numeric_limits<float>::max();
+    for (int i = 0; i < view.width; i += kLanes)
+      store(row + i, clamp(load(row + i), -kLargest, kLargest));
+  }
+}
+
+/// Whether no token of the side can come near the end of float's range.
+inline bool is_moderate(const PageView& page, const SideView& view) {
+  constexpr std::uint16_t kLimit = (127 + 80) << 7;  // 2^80, in bfloat16.
+  std::uint16_t largest = 0;
+  for (int slot = 0; slot < kPageTokens; ++slot)
+    largest = std::max<std::uint16_t>(largest, view.scales[slot] & 0x7fff);
+  for (int i = 0; i < view.width; ++i)
+    largest = std::max<std::uint16_t>(largest, view.anchors[i] & 0x7fff);
+  return page.anchors == 1 && largest < kLimit;
+}
+
+/// `finish_rows`, bit for bit, for a moderate page of a usual width, whose rows stay in registers.
+template <int kWidth>
+void finish_short_rows(const PageView& page, const SideView view, float* rows) {
+  constexpr Index kVectors = kWidth / kLanes;
+  constexpr Index kRows = std::max<Index>(kLanes / kVectors, 1);
+  Floats anchor[kVectors];
+  Floats factors[kVectors];
+  for (Index i = 0; i < kVectors; ++i) {
+    anchor[i] = load_as<DType::kBFloat16>(view.anchors + i * kLanes);
+    factors[i] = rotation_signs<Shape::kRow>(0, i) * (1 / kHeadroom);
+  }
+  if (view.balance != nullptr)
+    apply_balance(view.balance, reinterpret_cast<float*>(factors), kWidth);
+  alignas(64) float scales[kPageTokens];
+  alignas(64) float gains[kPageTokens];
+  for (Index slot = 0; slot < kPageTokens; slot += kLanes) {
+    store(scales + slot, load_as<DType::kBFloat16>(view.scales + slot));
+    store(gains + slot, to_floats(load_bytes(view.gains + slot)) * kGainUnit);
+  }
+  const float norm = 1 / std::sqrt(float{kWidth});
+  for (Index slot = page.start / kRows * kRows, stop = page.stop(); slot < stop; slot += kRows) {
+    Floats* held = as_vectors(rows + slot * kWidth);
+    Floats v[kRows * kVectors];
+    TIGHTKV_UNROLL
+    for (Index i = 0; i < kRows * kVectors; ++i) {
+      v[i] = mul_add(held[i], splat(scales[slot + i / kVectors]),
+                     anchor[i % kVectors] * gains[slot + i / kVectors]) *
+             norm;
+    }
+    butterflies_in_vectors<kRows * kVectors>(v);
+    TIGHTKV_UNROLL
+    for (Index row = 0; row < kRows; ++row) butterflies_in_registers<kVectors>(v + row * kVectors);
+    TIGHTKV_UNROLL
+    for (Index i = 0; i < kRows * kVectors; ++i) held[i] = v[i] * factors[i % kVectors];
+  }
+}
+
 void decode(const PageView& page, Side side, float* rows) {
   const SideView& view = side_of(page, side);
   if (view.bits == 0) return decode_exact(page, side, rows);
@@ -35,24 +103,12 @@ void decode(const PageView& page, Side side, float* rows) {
   const Index bytes = Index{view.width} * kPageTokens * view.bits / 8;
   for (Index at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(view.matrix + at);
   unpack_rows(view, side, rows);
-  for (int slot = page.start; slot < page.stop(); ++slot) {
-    float* row = rows + Index{slot} * view.width;
-    const std::uint16_t* anchor = view.anchors + Index{page.anchor_of(slot)} * view.width;
-    const Floats scale = floats_of(splat_word(view.scales[slot]) << 16);
-    const float gain = static_cast<float>(view.gains[slot]) * kGainUnit;
-    for (int i = 0; i < view.width; i += kLanes) {
-      store(row + i, mul_add(load(row + i), scale, load_as<DType::kBFloat16>(anchor + i) * gain));
-    }
+  if constexpr (kLanes >= 8) {
+    if (view.width == 64 && is_moderate(page, view)) return finish_short_rows<64>(page, view, rows);
+    if (view.width == 128 && is_moderate(page, view))
+      return finish_short_rows<128>(page, view, rows);
   }
-  Floats* held = as_vectors(rows + Index{page.start} * view.width);
-  unrotate_rows(held, page.count, view.width, 1 / kHeadroom);
-  for (Index slot = page.start; view.balance != nullptr && slot < page.stop(); ++slot) {
-    apply_balance(view.balance, rows + slot * view.width, view.width);
-  }
-  // Rounding can carry a value at the very end of float's range past it.
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  const Index vectors = Index{page.count} * view.width / kLanes;
-  for (Index i = 0; i < vectors; ++i) held[i] = clamp(held[i], -kLargest, kLargest);
+  finish_rows(page, view, rows);
 }
 
 /// The keys of the kLanes slots from `slot` on. `anchors` are the page's, as floats.

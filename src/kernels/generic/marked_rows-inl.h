@@ -1,32 +1,37 @@
 // Float16 rows with a record in their low bits; see rows/record.h. A word holds two channels.
 
 constexpr Index kHalvesPerVector = 2 * kLanes;
+constexpr std::uint32_t kSignBit = 1U << 31;
 
 /// The low `planes` bits of both halves of a word.
 constexpr std::uint32_t low_planes(int planes) { return ((1U << planes) - 1) * 0x10001U; }
 
-TIGHTKV_INLINE void digest_pairs(Words pairs, std::uint32_t* digest) {
-  const Words mixed = (load<Words>(digest) ^ pairs) * 0x9e3779b1U;
-  store(digest, mixed ^ (mixed >> 15));
+/// A row's term of the digest. Terms are summed, so none waits for the one before.
+TIGHTKV_INLINE Words digest_term(Words pairs, Index row) {
+  const Words mixed = (pairs + static_cast<std::uint32_t>(row) * 0x85eb'ca6bU) * 0x9e37'79b1U;
+  return mixed ^ (mixed >> 15);
 }
 
 void round_rows(const float* from, const MarkedRows& to) {
-  constexpr float kLargestHalf = 65504;
+  constexpr auto kLargestHalf = __builtin_bit_cast(std::uint32_t, 65504.0F);
   const Index width = to.width;
   const Index values = to.count * width;
   std::uint16_t* halves = to.halves;
   for (Index i = 0; i < values; i += kLanes) {
-    store_halves(halves + i, clamp(load(from + i), -kLargestHalf, kLargestHalf));
+    const auto bits = load<Words>(from + i);
+    store_halves(halves + i,
+                 floats_of((bits & kSignBit) | min(bits & ~kSignBit, splat_word(kLargestHalf))));
   }
   for (Index row = 0; to.dim != width && row < to.count; ++row) {
     std::fill(halves + row * width + to.dim, halves + (row + 1) * width, 0);
   }
   if (to.planes == 0) return;
   const std::uint32_t high = ~low_planes(to.planes);
-  std::uint32_t* digest = to.digest;
-  for (const std::uint16_t* row = halves; row != halves + values; row += width) {
-    for (Index i = 0; i < width; i += kHalvesPerVector)
-      digest_pairs(load<Words>(row + i) & high, digest + i / 2);
+  for (Index i = 0, count = to.count; i < width; i += kHalvesPerVector) {
+    Words digest{};
+    for (Index row = 0; row < count; ++row)
+      digest += digest_term(load<Words>(halves + row * width + i) & high, row);
+    store(to.digest + i / 2, digest);
   }
 }
 
@@ -34,12 +39,12 @@ void hide_record(const MarkedRows& from, std::uint16_t* const* rows) {
   const MarkedRows own = from;  // Which no store can change.
   const Index width = own.width;
   const std::uint32_t low = low_planes(own.planes);
-  for (Index row = 0; row < own.count; ++row) {
+  for (Index row = 0, bit = 0; row < own.count; ++row, bit += own.planes) {
     if (rows[row] == nullptr) continue;
     std::uint16_t* halves = own.halves + row * width;
     std::uint16_t* target = own.dim == width ? rows[row] : halves;
-    const std::uint16_t* words = own.record + row * own.planes / 16 * width;
-    const auto shift = static_cast<int>(row * own.planes % 16);
+    const std::uint16_t* words = own.record + (bit >> 4) * width;
+    const auto shift = static_cast<int>(bit & 15);
     for (Index i = 0; i < width; i += kHalvesPerVector) {
       store(target + i,
             (load<Words>(halves + i) & ~low) | ((load<Words>(words + i) >> shift) & low));
@@ -51,34 +56,40 @@ void hide_record(const MarkedRows& from, std::uint16_t* const* rows) {
 void reveal_record(const std::uint16_t* const* rows, const MarkedRows& to, float* values) {
   const MarkedRows own = to;  // Which no store can change.
   const Index width = own.width;
-  const std::uint32_t low = low_planes(own.planes);
-  for (Index row = 0; row < own.count; ++row) {
+  const std::uint16_t* padded[kPageTokens];
+  for (Index row = 0; own.dim != width && row < own.count; ++row) {
     std::uint16_t* halves = own.halves + row * width;
-    const std::uint16_t* source = rows[row];
-    if (own.dim != width) {
-      std::fill(std::copy_n(source, own.dim, halves), halves + width, 0);
-      source = halves;
+    std::fill(std::copy_n(rows[row], own.dim, halves), halves + width, 0);
+    padded[row] = halves;
+  }
+  if (own.dim != width) rows = padded;
+  const std::uint32_t low = low_planes(own.planes);
+  for (Index i = 0; i < width; i += kHalvesPerVector) {
+    Words digest{};
+    for (Index row = 0, line = 0; row < own.count; ++line) {
+      Words words{};
+      for (int shift = 0; shift < 16 && row < own.count; shift += own.planes, ++row) {
+        const auto pairs = load<Words>(rows[row] + i);
+        words |= (pairs & low) << shift;
+        store(own.halves + row * width + i, pairs & ~low);
+        digest += digest_term(pairs & ~low, row);
+      }
+      store(own.record + line * width + i, words);
     }
-    std::uint16_t* words = own.record + row * own.planes / 16 * width;
-    const auto shift = static_cast<int>(row * own.planes % 16);
-    for (Index i = 0; i < width; i += kHalvesPerVector) {
-      const auto pairs = load<Words>(source + i);
-      store(words + i, load<Words>(words + i) | (pairs & low) << shift);
-      store(halves + i, pairs & ~low);
-      digest_pairs(pairs & ~low, own.digest + i / 2);
-    }
+    store(own.digest + i / 2, digest);
   }
   // Half way to the largest number that the lost bits could have made, in a float's mantissa.
   const std::uint32_t half_way = ((1U << own.planes) - 1) << 12;
   for (Index i = 0; i < own.count * width; i += kLanes) {
-    const Floats least = load_halves(own.halves + i);
-    store(values + i, least == 0.0F ? least : floats_of(bits_of(least) | half_way));
+    const Words least = bits_of(load_halves(own.halves + i));
+    store(values + i, least | min(least & ~kSignBit, splat_word(half_way)));  // A zero stays one.
   }
 }
 
-/// The code whose level is nearest to `rest` * `density`.
+/// The code whose level is nearest to `rest` * `density`. Integers clamp sooner than floats.
 TIGHTKV_INLINE Words nearest_code(Floats rest, Floats density, float middle) {
-  return Words(round_to_ints(clamp(mul_add(rest, density, splat(middle)), 0, 2 * middle)));
+  const Ints code = round_to_ints(mul_add(rest, density, splat(middle)));
+  return Words(min(max(code, Ints{}), Ints{} + static_cast<std::int32_t>(2 * middle)));
 }
 
 inline void snap_keys(const float* rows, int count, const SideView& keys, const float* anchor,

@@ -3,6 +3,20 @@
 
 enum class Shape : std::uint8_t { kRow, kColumn };
 
+template <int kRadix>
+TIGHTKV_INLINE void butterflies_in_registers(Floats* v) {
+  TIGHTKV_UNROLL
+  for (int half = 1; half < kRadix; half *= 2) {
+    TIGHTKV_UNROLL
+    for (int i = 0; i < kRadix; ++i) {
+      if ((i & half) != 0) continue;
+      const Floats a = v[i];
+      v[i] = a + v[i + half];
+      v[i + half] = a - v[i + half];
+    }
+  }
+}
+
 /// The stages of the Hadamard transform that join kRadix vectors `step` apart, in registers.
 /// `prepare(vector, index)` is applied as each is loaded.
 template <int kRadix, class Prepare>
@@ -12,16 +26,7 @@ TIGHTKV_INLINE void butterfly_pass(Floats* x, Index count, Index step, const Pre
       Floats v[kRadix];
       TIGHTKV_UNROLL
       for (Index i = 0; i < kRadix; ++i) v[i] = prepare(x[first + i * step], first + i * step);
-      TIGHTKV_UNROLL
-      for (int half = 1; half < kRadix; half *= 2) {
-        TIGHTKV_UNROLL
-        for (int i = 0; i < kRadix; ++i) {
-          if ((i & half) != 0) continue;
-          const Floats a = v[i];
-          v[i] = a + v[i + half];
-          v[i + half] = a - v[i + half];
-        }
-      }
+      butterflies_in_registers<kRadix>(v);
       TIGHTKV_UNROLL
       for (Index i = 0; i < kRadix; ++i) x[first + i * step] = v[i];
     }
@@ -51,6 +56,18 @@ TIGHTKV_INLINE V butterflies_in_vector(V x) {
         mul_add(x, signs, shuffle<Exchange<kDistance>>(x, x)));
   } else {
     return x;
+  }
+}
+
+/// The same for several vectors, a stage at a time, so that none waits for its last result.
+template <int kCount, int kDistance = 1>
+TIGHTKV_INLINE void butterflies_in_vectors(Floats* v) {
+  if constexpr (kDistance < kLanes) {
+    const Floats signs = shuffle<Halves<kDistance, 0>>(splat(1), splat(-1));
+    TIGHTKV_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      v[i] = mul_add(v[i], signs, shuffle<Exchange<kDistance>>(v[i], v[i]));
+    butterflies_in_vectors<kCount, kDistance * 2>(v);
   }
 }
 
@@ -123,21 +140,6 @@ inline void rotate_rows(Floats* x, Index rows, int width, float factor) {
     return FirstStep<Shape::kRow, false>{0, norm}(v, index & (vectors - 1));
   };
   butterflies(x, vectors, 1, first_step, rows);
-}
-
-/// `unrotate` for rows that follow each other. One at a time, a short row is mostly overhead.
-inline void unrotate_rows(Floats* x, Index rows, int width, float factor) {
-  const Index vectors = width / kLanes;
-  if (rotation_block(width) != width) {
-    for (Index row = 0; row < rows; ++row) unrotate<Shape::kRow>(x + row * vectors, width, factor);
-    return;
-  }
-  const float norm = 1 / std::sqrt(static_cast<float>(width));
-  butterflies(x, vectors, 1, FirstStep<Shape::kRow, true>{0, norm}, rows);
-  for (Index i = 0; i < vectors; ++i) {
-    const Floats signs = rotation_signs<Shape::kRow>(0, i) * factor;
-    for (Index row = 0; row < rows; ++row) x[row * vectors + i] *= signs;
-  }
 }
 
 /// For a row that is aligned like a vector, as those of a Scratch are.

@@ -57,7 +57,8 @@ TIGHTKV_INLINE void rows_to_column(const std::byte* rows, DType dtype, int width
       square[i] = load_as(dtype, rows + (i * width + channel) * size_of(dtype));
     }
     transpose(square);
-    std::copy_n(square, kLanes, column + channel);
+    TIGHTKV_UNROLL
+    for (Index i = 0; i < kLanes; ++i) column[channel + i] = square[i];
   }
 }
 
@@ -68,7 +69,8 @@ TIGHTKV_INLINE void column_to_rows(const V* column, int width, V* rows, Index ro
                                    Index vector_stride) {
   for (int channel = 0; channel < width; channel += kLanes) {
     V square[kLanes];
-    std::copy_n(column + channel, kLanes, square);
+    TIGHTKV_UNROLL
+    for (Index i = 0; i < kLanes; ++i) square[i] = column[channel + i];
     transpose(square);
     TIGHTKV_UNROLL
     for (Index i = 0; i < kLanes; ++i) {

@@ -41,6 +41,7 @@ def test_speed_and_memory_of_every_cache(bench, tmp_path):
         "Reading a whole prompt": 4,
         "Resident memory for the cache": 6,
         "Saving a slot": 6,
+        "Restoring a slot": 6,
     }
     memory = cases["Resident memory for the cache"]
     assert memory["stock f16, -fa on"] == pytest.approx(4100 * 8192 / 1e6, rel=0.15)

@@ -65,10 +65,10 @@ def _compare(processes: list[Process], tokens: list[int], note: Callable[[str], 
 
     totals = dict.fromkeys(others, 0.0)
     for batch in batches[half:]:
-        expected = _log_softmax(reference.call(Session.logits, batch))
+        expected = log_softmax(reference.call(Session.logits, batch))
         probabilities = np.exp(expected)
         for process in others:
-            found = _log_softmax(process.call(Session.logits, batch))
+            found = log_softmax(process.call(Session.logits, batch))
             totals[process] += float((probabilities * (expected - found)).sum())
     for process in others:
         for line in process.check_cache():
@@ -79,7 +79,7 @@ def _compare(processes: list[Process], tokens: list[int], note: Callable[[str], 
     ]
 
 
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
     # A model may rule a token out with -inf, which would make its term NaN.
     result = np.maximum(logits, -1e9, dtype=np.float64)
     result -= result.max(axis=-1, keepdims=True)

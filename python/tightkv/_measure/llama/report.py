@@ -14,7 +14,8 @@ from tightkv._measure.output import number, table, write_json
 from tightkv._measure.plots import DPI, plot_contestant
 
 # What a cost is compared with. A speed is compared with the fastest stock cache's.
-_BASELINES = {Measure.MEMORY: F16.name, Measure.SAVING: F16.name, Measure.KL: Q4_0.name}
+_BASELINES = dict.fromkeys([Measure.MEMORY, Measure.SAVING, Measure.RESTORING], F16.name)
+_BASELINES[Measure.KL] = Q4_0.name
 
 
 def case_table(case: Sequence[Row]) -> Table:

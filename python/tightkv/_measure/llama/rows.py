@@ -12,6 +12,7 @@ class Measure(str, Enum):
     PROMPT = "Reading a whole prompt, tokens/s"
     MEMORY = "Resident memory for the cache, MB"
     SAVING = "Saving a slot, ms"
+    RESTORING = "Restoring a slot, ms"
     KL = "Mean KL from stock f16"
 
 

@@ -20,7 +20,10 @@ from tightkv._measure.llama.caches import CacheKind
 from tightkv._measure.llama.vocabulary import Vocabulary
 
 BATCH = 512  # The most tokens in one call, which is llama.cpp's own default.
+# A tile is one page of tightkv's, which starts after the sinks and is sealed once it is old.
 _TILE = 64
+_SINKS = 4
+_TOKENS_TO_SEAL_A_TILE = 256
 
 
 class LlamaError(ValueError):
@@ -127,12 +130,20 @@ class Session:
     def save_state(self) -> None:
         self._transfer(llama_cpp.llama_state_seq_get_data, self._state)
 
+    def restore_state(self) -> None:
+        """Replaces the sequence by what `save_state` saved."""
+        self._transfer(llama_cpp.llama_state_seq_set_data, self._state)
+
     def save_and_restore(self) -> None:
         """As llama-server does to a slot that another conversation takes for a while."""
         self.reserve_state()
         self.save_state()
-        llama_cpp.llama_memory_seq_rm(self._memory, 0, -1, -1)
-        self._transfer(llama_cpp.llama_state_seq_set_data, self._state)
+        self.restore_state()
+
+    def remove(self, start: int, stop: int) -> None:
+        """Drops those positions, or with a `stop` of -1 all from `start` on."""
+        llama_cpp.llama_memory_seq_rm(self._memory, 0, start, stop)
+        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
 
     def shift(self, keep: int, drop: int) -> None:
         """As llama-server does to a full context: drops tokens after the first `keep`."""
@@ -145,10 +156,12 @@ class Session:
 
     def write_tiled_state(self, depth: int, path: Path) -> None:
         """Copies of one short state at new positions. Only skipping can tell them from a text."""
-        self.open(depth + _TILE, sequences=2)
+        self.open(depth + _TOKENS_TO_SEAL_A_TILE, sequences=2)
         if not self.can_shift():
             raise ValueError("this model's cache cannot be moved to a depth; use another model")
-        self.read_noise(_TILE)
+        self.read_noise(_TOKENS_TO_SEAL_A_TILE)
+        self.remove(_SINKS + _TILE, -1)
+        self.remove(0, _SINKS)
         self.reserve_state()
         self.save_state()
         self.clear()
@@ -156,18 +169,18 @@ class Session:
             self.read_noise(depth % _TILE)
         for start in range(depth % _TILE, depth, _TILE):
             self._transfer(llama_cpp.llama_state_seq_set_data, self._state, sequence=1)
-            llama_cpp.llama_memory_seq_add(self._memory, 1, -1, -1, start)
+            llama_cpp.llama_memory_seq_add(self._memory, 1, -1, -1, start - _SINKS)
             llama_cpp.llama_memory_seq_cp(self._memory, 1, 0, -1, -1)
             llama_cpp.llama_memory_seq_rm(self._memory, 1, -1, -1)
-        self._write_state(path)
+        self.write_state(path)
 
     def write_text_state(self, depth: int, path: Path) -> None:
         """Reads the text on to that depth."""
         while self._length < depth:
             self.read_on(min(BATCH, depth - self._length))
-        self._write_state(path)
+        self.write_state(path)
 
-    def _write_state(self, path: Path) -> None:
+    def write_state(self, path: Path) -> None:
         self.reserve_state()
         self.save_state()
         try:
@@ -179,12 +192,10 @@ class Session:
         self._state = bytearray()
 
     def load_state(self, path: Path) -> None:
-        """Then decodes a token, at which tightkv encodes what was restored."""
         # llama.cpp's own reader of files would leave its buffer in the resident memory.
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as state:
             self._transfer(llama_cpp.llama_state_seq_set_data, state)
         self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
-        self.generate(1)
 
     def _transfer(self, function: Any, state: bytearray | mmap.mmap, sequence: int = 0) -> None:
         address = ctypes.addressof(ctypes.c_uint8.from_buffer(state))

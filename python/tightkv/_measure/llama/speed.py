@@ -33,24 +33,27 @@ class Speed:
     text: str = ""  # Without one, the tokens are random, and no values are skipped.
 
     def run(self, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
-        # tightkv reads a long text much sooner than llama.cpp does, and saves the same state.
-        with started(self.model, [tight("int8")], self.threads) as (reader,):
-            yield from self._run(reader, depths, prompt)
+        # A state keeps its format, so each needs its own. Stock f16 takes int8's, since tightkv
+        # reads a long text much sooner than llama.cpp does.
+        with started(self.model, [kind for kind in _KINDS if kind.format], self.threads) as readers:
+            yield from self._run(readers, depths, prompt)
 
-    def _run(self, reader: Process, depths: Sequence[int], prompt: int) -> Iterator[list[Row]]:
-        longest = reader.call(Session.trained_length)
+    def _run(
+        self, readers: list[Process], depths: Sequence[int], prompt: int
+    ) -> Iterator[list[Row]]:
+        longest = readers[0].call(Session.trained_length)
         fitting = sorted({depth for depth in depths if depth < longest})
         if not fitting:
             raise ValueError(f"the model reads {longest:,} tokens; give --depths below that")
         if max(depths) >= longest:
             self.note(f"The model reads {longest:,} tokens, so deeper contexts are left out.")
         saved = min(fitting, key=lambda depth: abs(depth - _SAVED_DEPTH))
-        tokens = self._tokens(reader, max(*fitting, min(prompt, longest)))
-        if tokens:
+        tokens = self._tokens(readers[0], max(*fitting, min(prompt, longest)))
+        for reader in readers if tokens else []:
             reader.call(Session.open, fitting[-1] + 1)
             reader.call(Session.follow, tokens)
         for depth in fitting:
-            yield from self._at_depth(reader, tokens, depth, save=depth == saved and depth > 0)
+            yield from self._at_depth(readers, tokens, depth, save=depth == saved and depth > 0)
         if prompt:
             yield self._whole_prompt(tokens, min(prompt, longest))
 
@@ -75,15 +78,15 @@ class Speed:
         return max(1, self.rounds // 5)
 
     def _at_depth(
-        self, reader: Process, text: list[int], depth: int, save: bool
+        self, readers: list[Process], text: list[int], depth: int, save: bool
     ) -> Iterator[list[Row]]:
         growth = (self.rounds + 1) * _MOST_TOKENS_PER_TURN + self._slow_rounds * _READ_BATCH
         with started(self.model, self._kinds, self.threads) as processes:
             self._warm_up(processes, text)
             if depth:
-                yield self._fill(reader, processes, depth, growth)
+                yield self._fill(readers, processes, depth, growth)
             if save:
-                yield self._saving(processes, depth)
+                yield from self._saving(processes, depth)
             yield self._decoding(processes, depth)
             if depth > _DEEPEST_QUANTIZED_READ:
                 yield self._reading([p for p in processes if p.kind.type == "f16"], depth)
@@ -105,28 +108,33 @@ class Speed:
                 self.note(line)
 
     def _fill(
-        self, reader: Process, processes: Sequence[Process], depth: int, growth: int
+        self, readers: list[Process], processes: Sequence[Process], depth: int, growth: int
     ) -> list[Row]:
         """Takes the caches to this depth, and returns the memory that each needs there."""
         sizes = {}
-        for stock in (kind for kind in _KINDS if not kind.format):
+        for process in processes:
             with tempfile.TemporaryDirectory(prefix="tightkv-") as folder:
                 state = Path(folder, "state")
-                if self.text and stock == F16:
-                    reader.call(Session.write_text_state, depth, state)
-                else:
-                    with started(self.model, [stock], self.threads) as (writer,):
-                        writer.call(Session.write_tiled_state, depth, state)
-                for process in processes:
-                    if process.kind == stock or (process.kind.format and stock == F16):
-                        sizes[process] = _restore(process, state, depth, growth)
+                self._write_state(readers, process.kind, depth, state)
+                sizes[process] = _restore(process, state, depth, growth)
         return [Row(Measure.MEMORY, depth, p.kind.name, sizes[p] / 1e6) for p in processes]
 
-    def _saving(self, processes: Sequence[Process], depth: int) -> list[Row]:
+    def _write_state(self, readers: list[Process], kind: CacheKind, depth: int, path: Path) -> None:
+        if self.text and (kind.format or kind == F16):
+            reader = next(r for r in readers if r.kind.format == (kind.format or "int8"))
+            return reader.call(Session.write_text_state, depth, path)
+        with started(self.model, [kind], self.threads) as (writer,):
+            return writer.call(Session.write_tiled_state, depth, path)
+
+    def _saving(self, processes: Sequence[Process], depth: int) -> Iterator[list[Row]]:
         for process in processes:
             process.call(Session.reserve_state)
-        results = self._race(processes, lambda p: p.call(Session.save_state), self._slow_rounds)
-        return [Row(Measure.SAVING, depth, r.contestant, r.ms, r.quartiles_ms) for r in results]
+        for measure, method in (
+            (Measure.SAVING, Session.save_state),
+            (Measure.RESTORING, Session.restore_state),
+        ):
+            results = self._race(processes, methodcaller("call", method), self._slow_rounds)
+            yield [Row(measure, depth, r.contestant, r.ms, r.quartiles_ms) for r in results]
 
     def _decoding(self, processes: Sequence[Process], depth: int) -> list[Row]:
         counts = {process: _tokens_per_turn(process) for process in processes}
@@ -181,9 +189,11 @@ def _restore(process: Process, state: Path, depth: int, growth: int) -> int:
     # A stock cache is resident at its whole capacity, so it is weighed with none to spare.
     process.call(Session.open, depth + 1)
     process.call(Session.load_state, state)
+    process.call(Session.generate, 1)  # A new context has pages only from its first batch on.
     full = process.call(Session.resident_bytes)
     process.call(Session.open, depth + 1 + growth)
     process.call(Session.load_state, state)
+    process.call(Session.generate, 1)
     return full - empty
 
 
