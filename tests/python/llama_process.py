@@ -32,7 +32,12 @@ def clean_environment():
     )
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     # Idle threads that spin would starve the other process on a small machine.
-    quiet = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    quiet = {
+        "OMP_WAIT_POLICY": "passive",
+        "OPENBLAS_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "GGML_NO_BACKTRACE": "1",
+    }
     return inherited | quiet
 
 
@@ -83,8 +88,10 @@ class Process:
 class Worker(Process):
     """Runs `llama_worker.py`."""
 
-    def __init__(self, *, plugin, environment=None):
-        command = [sys.executable, WORKER, "plugin" if plugin else "stock"]
+    def __init__(self, *, plugin, environment=None, future=None):
+        """`future` names a function of `future_ggml.py`."""
+        kind = f"plugin:{future}" if future else "plugin" if plugin else "stock"
+        command = [sys.executable, WORKER, kind]
         super().__init__(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def call(self, method, *arguments):

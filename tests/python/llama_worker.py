@@ -1,6 +1,7 @@
 """A program that calls llama.cpp's C API, as `llama_process.py` tells it to through a pipe."""
 
 import ctypes
+import functools
 import os
 import pickle
 import resource
@@ -9,6 +10,7 @@ import sys
 import llama_cpp as api
 import numpy as np
 
+import future_ggml
 from llama_process import memory
 
 TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
@@ -43,7 +45,7 @@ class Context:
             api.llama_model_free(self.model)
             self.context = None
 
-    def decode(self, entries, outputs=None):
+    def decode(self, entries, outputs=None, call=api.llama_decode):
         """Takes (token, sequences) pairs. Returns the status, and the logits if that is 0.
 
         `outputs` lists the indices of the tokens whose logits are wanted, by default all.
@@ -58,7 +60,7 @@ class Context:
             for j, seq in enumerate(seqs):
                 batch.seq_id[i][j] = seq
                 ends[seq] += 1
-        status = api.llama_decode(self.context, batch)
+        status = call(self.context, batch)
         api.llama_batch_free(batch)
         if status != 0:
             return status, None
@@ -80,14 +82,11 @@ class Context:
         api.llama_set_abort_callback(self.context, api.ggml_abort_callback(), None)
         return status, asked
 
-    def decode_within(self, entries, spare_bytes):
-        """Decodes while the address space may grow by `spare_bytes` at most."""
-        before = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (memory("self", "VmSize") + spare_bytes, before[1]))
-        try:
-            return self.decode(entries)
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, before)
+    def decode_as_ggml_throws(self, entries):
+        """Calls throwing_new.cpp."""
+        catching = ctypes.CDLL(None).call_with_failing_new
+        catching.argtypes = [ctypes.c_void_p, ctypes.c_void_p, api.llama_batch]
+        return self.decode(entries, call=functools.partial(catching, api.llama_decode))[0]
 
     def end(self, seq=0):
         return api.llama_memory_seq_pos_max(self.memory, seq) + 1
@@ -134,6 +133,17 @@ class Context:
         else:
             assert api.llama_state_seq_set_data(self.context, state, len(state), seq) == len(state)
 
+    def save_on_device(self, seq):
+        flags = api.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+        state = (ctypes.c_uint8 * api.llama_state_seq_get_size_ext(self.context, seq, flags))()
+        assert api.llama_state_seq_get_data_ext(self.context, state, len(state), seq, flags)
+        return bytes(state)
+
+    def restore_on_device(self, state, seq):
+        flags = api.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+        state = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        assert api.llama_state_seq_set_data_ext(self.context, state, len(state), seq, flags)
+
     def save_file(self, path, seq=None):
         tokens = (api.llama_token * 1)(), 1
         if seq is None:
@@ -142,19 +152,24 @@ class Context:
             assert api.llama_state_seq_save_file(self.context, bytes(path), seq, *tokens)
 
     def load_file(self, path, seq=None):
+        """Returns whether llama.cpp took it."""
         tokens = (api.llama_token * 1)(), 1, ctypes.pointer(ctypes.c_size_t())
         if seq is None:
-            assert api.llama_state_load_file(self.context, bytes(path), *tokens)
-        else:
-            assert api.llama_state_seq_load_file(self.context, bytes(path), seq, *tokens)
+            return api.llama_state_load_file(self.context, bytes(path), *tokens)
+        return api.llama_state_seq_load_file(self.context, bytes(path), seq, *tokens) != 0
 
 
 class Worker:
     def __init__(self, kind):
-        if kind == "plugin":
+        if kind.startswith("plugin"):
             import tightkv.llama_cpp
 
-            tightkv.llama_cpp.enable()
+            if kind != "plugin":
+                getattr(future_ggml, kind.removeprefix("plugin:"))(api.llama_cpp._lib)
+            try:
+                tightkv.llama_cpp.enable()
+            except RuntimeError:
+                assert kind != "plugin"
         self.contexts = []
         api.llama_backend_init()
 
@@ -177,6 +192,20 @@ class Worker:
             [code] = [line for line in maps if "libggml-tightkv" in line and "r-xp" in line]
         begin, end = (ctypes.c_size_t(int(part, 16)) for part in code.split()[0].split("-"))
         return ctypes.CDLL(None).fail_allocation(begin, end, ctypes.c_long(number))
+
+    def limit_address_space(self, spare_bytes=None):
+        """To so much more than is in use, or not at all."""
+        _, most = resource.getrlimit(resource.RLIMIT_AS)
+        limit = most if spare_bytes is None else memory("self", "VmSize") + spare_bytes
+        resource.setrlimit(resource.RLIMIT_AS, (limit, most))
+
+    def fork(self):
+        """A child that waits until the worker ends."""
+        parent_alive, held = os.pipe()
+        if os.fork() == 0:
+            os.close(held)
+            os.read(parent_alive, 1)
+            os._exit(0)
 
     def on_context(self, index, method, *arguments):
         return getattr(self.contexts[index], method)(*arguments)

@@ -107,6 +107,15 @@ def phi3(model):
         model.random(layer + "ffn_down.weight", model.width, HIDDEN, gain=0.5)
 
 
+def overflowing(model):
+    """The last token of the vocabulary has a key that float16 cannot hold."""
+    llama(model)
+    tensors = {name: info.tensor for name, info in model.writer.tensors[0].items()}
+    tensors["token_embd.weight"][:, 0] = 0
+    tensors["token_embd.weight"][-1, 0] = 100
+    tensors["blk.0.attn_k.weight"][:, 0] = 60_000
+
+
 def wide(model):
     """A cache of 8 KiB a token in float16, which shows in the resident memory."""
     model.heads = model.kv_heads = 16
@@ -227,6 +236,7 @@ MODELS = {
     "llama": ("llama", llama),
     "llama3": ("llama", llama3),
     "phi3": ("phi3", phi3),
+    "overflowing": ("llama", overflowing),
     "wide": ("llama", wide),
     "granite": ("granite", granite),
     "qwen3": ("qwen3", qwen3),

@@ -55,13 +55,13 @@ def assert_alike(stock, ours):
 
 
 class Server(Process):
-    def __init__(self, model, options, *, plugin):
+    def __init__(self, model, options, format=None):
+        """With no format, it is stock."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        run = [sys.executable, "-m", "tightkv", "run", "--format", "exact", "--"] if plugin else []
+        run = [sys.executable, "-m", "tightkv", "run", "--format", format, "--"] if format else []
         address = ["--host", "127.0.0.1", "--port", self.port, "--offline"]
-        small = ["--threads", 1, "--threads-http", 6, "--ubatch-size", 96, "--poll", 0]
-        command = [*run, PROGRAM, "--model", model, *address, *small, *options]
+        command = [*run, PROGRAM, "--model", model, *address, *options]
         super().__init__(list(map(str, command)), stdout=subprocess.DEVNULL)
 
     @contextlib.contextmanager
@@ -108,16 +108,15 @@ class Server(Process):
 class Servers:
     """A stock server and one under `tightkv run`, which get the same requests."""
 
-    def __init__(self, stock, ours, may_leave):
-        self.stock, self.ours, self.may_leave = stock, ours, may_leave
+    def __init__(self, stock, ours):
+        self.stock, self.ours = stock, ours
 
     def __iter__(self):
         return iter((self.stock, self.ours))
 
     def call(self, path, body):
         replies = [server.call(path, body) for server in self]
-        if not self.may_leave:
-            assert_only_serves(self.ours.plugin_lines())
+        assert_only_serves(self.ours.plugin_lines())
         return replies
 
     def complete(self, prompt, answer, **options):
@@ -133,11 +132,12 @@ class Servers:
 
 
 @contextlib.contextmanager
-def running(model, *options, may_leave=False):
-    with Server(model, options, plugin=False) as stock, Server(model, options, plugin=True) as ours:
+def running(model, *options):
+    options = "--threads", 1, "--threads-http", 6, "--ubatch-size", 96, "--poll", 0, *options
+    with Server(model, options) as stock, Server(model, options, "exact") as ours:
         for server in stock, ours:
             server.wait_until(server.healthy)
-        yield Servers(stock, ours, may_leave)
+        yield Servers(stock, ours)
 
 
 def four_slots(unified):

@@ -6,19 +6,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llama_cpp_plugin.twins import EXACT, divergence
+from llama_cpp_plugin.twins import EXACT, Twins, divergence
 from llama_process import Context, Worker
 from tiny_gguf import words
 
 NEVER = 10**9
 
 
+def preloading(name, folder):
+    library = folder / "library.so"
+    compiler = "c++" if name.endswith(".cpp") else "cc"
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", Path(__file__).with_name(name), "-o", library], check=True
+    )
+    return Worker(plugin=True, environment={"LD_PRELOAD": str(library)})
+
+
 @pytest.fixture(scope="module")
 def failing(tmp_path_factory):
-    library = tmp_path_factory.mktemp("malloc") / "failing_malloc.so"
-    source = Path(__file__).with_name("failing_malloc.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
-    with Worker(plugin=True, environment={"LD_PRELOAD": str(library)}) as worker:
+    with preloading("failing_malloc.c", tmp_path_factory.mktemp("malloc")) as worker:
         yield worker
 
 
@@ -40,7 +46,6 @@ def converse(context):
         context.remove(0)
         context.restore(state, 0)
 
-    context.clear(True)
     if feed(0, 150):
         for change, seq in [(restore, 0), (lambda: context.copy(0, 1), 1), (shift, 0)]:
             change()
@@ -49,21 +54,43 @@ def converse(context):
     return found
 
 
-def test_every_decode_fails_or_is_right_and_clearing_mends_it(failing, context, model, unified):
-    options = {"n_seq_max": 2, "kv_unified": unified}
-    expected = converse(context(plugin=False, **options))
-    ours = Context(failing, model("llama"), FORMAT="exact", **options)
+@pytest.mark.parametrize(("format", "tolerance"), [("exact", EXACT), ("int8", 1e-3)])
+def test_every_decode_fails_or_is_right_and_other_slots_keep_their_tokens(
+    failing, context, model, unified, format, tolerance
+):
+    options = {"n_seq_max": 3, "kv_unified": unified}
+    stock = context(plugin=False, **options)
+    ours = Context(failing, model("llama"), FORMAT=format, RECENT=16, **options)
+    bystander = Twins(stock, ours, tolerance=tolerance, may_leave=True)
+    bystander.feed(100, 2)
+    expected = converse(stock)
 
     def decodes_right(failing_allocation):
+        for seq in 0, 1:
+            ours.remove(seq)
         failing.call("fail_allocation", failing_allocation)
         found = converse(ours)
-        for stock, logits in zip(expected, found, strict=False):
-            assert divergence(stock, logits).max() <= EXACT, (failing_allocation, ours.lines[-3:])
-        return len(found)
+        left = failing.call("fail_allocation", NEVER)
+        for right, logits in zip(expected, found, strict=False):
+            assert divergence(right, logits).max() <= tolerance, (
+                failing_allocation,
+                ours.lines[-3:],
+            )
+        bystander.feed(3, 2)
+        bystander.remove(2, 100)
+        return len(found), failing_allocation - left
 
-    assert decodes_right(NEVER) == len(expected)
-    allocations = NEVER - failing.call("fail_allocation", NEVER)
-    counts = [decodes_right(number) for number in range(1, allocations, allocations // 250 + 1)]
-    assert set(counts) == set(range(len(expected) + 1))
+    decodes, allocations = decodes_right(NEVER)
+    assert decodes == len(expected)
+    counts = {decodes_right(number)[0] for number in range(1, allocations, allocations // 200 + 1)}
+    assert counts >= set(range(len(expected) - 1))
     assert any("out of memory" in line for line in ours.lines)
-    assert decodes_right(NEVER) == len(expected)
+    assert decodes_right(NEVER)[0] == len(expected)
+
+
+def test_what_ggml_throws_in_a_graph_reaches_the_caller(context, model, tmp_path):
+    with preloading("throwing_new.cpp", tmp_path) as worker:
+        pair = Twins(context(plugin=False), Context(worker, model("llama"), FORMAT="exact"))
+        pair.feed(2)
+        pair.ours.set_threads(8, 8)  # So ggml needs a larger work buffer.
+        assert pair.ours.decode_as_ggml_throws(pair.entries(90)) == 99

@@ -60,44 +60,6 @@ def test_recent_tokens_are_exact(loss):
     assert losses[0] < EXACT < losses[1] < losses[2]
 
 
-@pytest.mark.parametrize("target", [0, 1], ids=["same_slot", "moving"])
-def test_restores_within_a_process_encode_nothing_again(context, unified, target):
-    def logits_after(rounds):
-        ours = context(plugin=True, FORMAT="int4", n_seq_max=3, kv_unified=unified)
-        ours.logits(batch(0, 400))
-        seq, found = 0, []
-        for turn in range(8):
-            if turn < rounds:
-                state = ours.save(seq)
-                ours.remove(seq)
-                ours.logits(batch(20 + turn, 450, seq))  # Another conversation takes its cells.
-                ours.remove(seq)
-                seq ^= target
-                ours.restore(state, seq)
-            found.append(ours.logits(batch(1 + turn, 10, seq)))
-        assert [SERVING.fullmatch(line)[3] for line in ours.lines] == ["int4"]
-        return np.concatenate(found)
-
-    assert np.array_equal(logits_after(8), logits_after(0))
-
-
-def test_restores_of_a_whole_context_encode_nothing_again(context, unified):
-    def logits_after(rounds):
-        ours = context(plugin=True, FORMAT="int4", n_seq_max=2, kv_unified=unified)
-        ours.logits(batch(0, 400) + batch(1, 300, 1))
-        found = []
-        for turn in range(8):
-            if turn < rounds:
-                state = ours.save()
-                ours.clear(True)
-                ours.restore(state)
-            found += [ours.logits(batch(2 + turn, 10, seq)) for seq in (0, 1)]
-        assert_only_serves(ours.lines)
-        return np.concatenate(found)
-
-    assert np.array_equal(logits_after(8), logits_after(0))
-
-
 def test_a_copy_answers_as_its_original(context, unified):
     ours = context(plugin=True, FORMAT="int4", n_seq_max=2, kv_unified=unified)
     ours.logits(batch(0, 400))
@@ -116,15 +78,6 @@ def test_shifts_encode_nothing_again(twins, format):
         pair.generate(3)
     pair.feed(100)
     assert np.mean(pair.divergences[-100:]) < 2 * fresh
-
-
-def test_stock_reads_a_state_saved_from_int4(context):
-    stock, ours = context(plugin=False), context(plugin=True, FORMAT="int4")
-    ours.logits(batch(0, 400))
-    stock.restore(ours.save(0), 0)
-    found = divergence(stock.logits(batch(1, 20)), ours.logits(batch(1, 20)))
-    assert found.mean() < BOUNDS["int8"]
-    assert_only_serves(ours.lines)
 
 
 @pytest.mark.parametrize(

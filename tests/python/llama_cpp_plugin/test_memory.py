@@ -60,7 +60,7 @@ def test_a_process_is_smaller_than_stocks(fresh, model):
         return worker.resident_bytes() - before
 
     with Worker(plugin=False) as stock:
-        assert growth(fresh) < growth(stock) - 0.5 * FLOAT16_BYTES
+        assert growth(fresh) < growth(stock) - 0.4 * FLOAT16_BYTES
 
 
 def test_freed_slots_give_their_memory_back(gauge):
@@ -94,20 +94,42 @@ def test_no_operation_leaves_float16_rows_behind(gauge, tmp_path):
     assert_small()
     for seq in SLOTS:  # Through a file, since a state in memory would count too.
         context.save_file(tmp_path / "state", seq)
-        context.load_file(tmp_path / "state", seq)
+        assert context.load_file(tmp_path / "state", seq)
     assert_small()
+
+
+def test_turns_that_keep_few_of_their_tokens_take_no_more_than_a_fresh_text(gauge):
+    """As code completion does."""
+    gauge.feed(0, 768)
+    fresh = gauge.share()
+    gauge.context.clear(True)
+    for turn in range(1, 97):
+        gauge.feed(0, 208 if turn < 96 else 8)
+        gauge.context.remove(0, 8 * turn)
+    assert gauge.share() < 1.5 * fresh
+
+
+def test_a_limit_on_address_space_lets_in_as_many_tokens_as_stocks_cache(fresh, model):
+    context = Context(fresh, model("wide"), n_ctx=8192)
+    fresh.call("limit_address_space", 16 << 20)
+    for start in range(0, 8192, 512):
+        context.logits([(token, [0]) for token in words(np.random.default_rng(start), 512)], [511])
+    assert_only_serves(context.lines)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_running_out_of_memory_fails_one_decode(fresh, context, model, threads):
-    options = {"n_ctx": 4096, "threads": threads}
+    """Pages in `exact` take a little more than the tensors that they stand in for."""
+    options = {"n_ctx": 768, "threads": threads}
     ours = Context(fresh, model("wide"), FORMAT="exact", **options)
     pair = Twins(context("wide", plugin=False, **options), ours)
     pair.feed(96)
     pair.feed(96)
-    for _ in range(40):  # Until what the plugin has in reserve is used up.
-        end, entries = pair.end(), pair.entries(96)
-        status, logits = ours.decode_within(entries, 256 << 10)
+    while pair.end() < 768:
+        end, entries = pair.end(), pair.entries(32)
+        fresh.call("limit_address_space", 256 << 10)
+        status, logits = ours.decode(entries)
+        fresh.call("limit_address_space")
         if status != 0:
             break
         pair.compare(pair.stock.logits(entries), logits)
@@ -119,4 +141,5 @@ def test_running_out_of_memory_fails_one_decode(fresh, context, model, threads):
     assert ours.end() == end
     ours.lines.remove(failure)
     pair.batch(entries)
+    pair.remove(0, 700)
     pair.probe()

@@ -1,13 +1,16 @@
 """What the plugin cannot serve gets one line, and then stock's answers."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tightkv.llama_cpp
-from llama_cpp_plugin.twins import LEAVING, layers
-from llama_process import clean_environment
+from llama_cpp_plugin.server import PROGRAM, needs_server
+from llama_cpp_plugin.twins import LEAVING, Twins, layers
+from llama_process import Context, Worker, clean_environment
 
 CASES = {
     "flash_off": ("llama", {"flash": "off"}, ["flash attention is off"]),
@@ -46,6 +49,50 @@ def test_a_refusal_concerns_one_context_only(twins):
         refused.feed(100)
         served.feed(100)
     assert layers(LEAVING, refused.ours.lines) == [0, 1]
+
+
+def test_a_ggml_that_reads_buffers_in_new_ways_is_served_by_the_old_ones(context, model):
+    with Worker(plugin=True, future="batched_reads") as worker:
+        pair = Twins(context(plugin=False), Context(worker, model("llama"), FORMAT="exact"))
+        pair.feed(200)
+        pair.restore(pair.save(0), 0)
+        pair.probe()
+
+
+def test_a_ggml_that_could_read_the_cache_unseen_keeps_its_own(context, model):
+    with Worker(plugin=True, future="reads_by_the_back_end") as worker:
+        ours = Context(worker, model("llama"), FORMAT="int2")
+        Twins(context(plugin=False), ours, tolerance=0, may_leave=True).feed(300)
+        [line] = worker.plugin_lines()
+        assert "this llama.cpp is unknown" in line
+
+
+@pytest.mark.parametrize(("options", "name"), [({}, "CPU_tightkv"), ({"type_k": "q8_0"}, "CPU")])
+def test_the_buffers_name_starts_with_cpu_and_is_ours_only_if_it_can_be_served(
+    model, options, name
+):
+    with Worker(plugin=True) as worker:
+        Context(worker, model("llama"), **options)
+        assert f" {name} KV buffer size" in worker.errors()
+
+
+@needs_server
+@pytest.mark.parametrize(
+    ("flags", "ours"), [("-fa 1", True), ("-fa 0", False), ("-fa 1 -ctk q8_0", False)]
+)
+def test_llama_bench_names_tightkv_only_if_it_serves(model, flags, ours):
+    bench = [Path(PROGRAM).with_name("llama-bench"), "-m", model("llama"), *flags.split()]
+    command = [
+        sys.executable,
+        "-m",
+        "tightkv",
+        "run",
+        *bench,
+        *"-p 8 -n 0 -r 1 -t 1 -o json".split(),
+    ]
+    output = subprocess.run(command, env=clean_environment(), capture_output=True, check=True)
+    [result] = json.loads(output.stdout)
+    assert ("tightkv" in result["backends"]) == ours
 
 
 @pytest.mark.parametrize("format", ["int4", "nonsense"])

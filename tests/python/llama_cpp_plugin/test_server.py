@@ -13,7 +13,7 @@ from llama_cpp_plugin.server import (
     running,
     text,
 )
-from llama_cpp_plugin.twins import LEAVING, SERVING, layers
+from llama_cpp_plugin.twins import SERVING, layers
 
 pytestmark = needs_server
 

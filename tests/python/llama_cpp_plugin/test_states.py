@@ -79,7 +79,41 @@ def test_stock_and_the_plugin_read_each_others_files(slots, tmp_path, seq):
     slots.ours.save_file(tmp_path / "ours", seq)
     for for_stock, for_us in ("stock", "ours"), ("stock", "stock"), ("ours", "stock"):
         slots.clear(True)
-        slots.stock.load_file(tmp_path / for_stock, seq)
-        slots.ours.load_file(tmp_path / for_us, seq)
+        assert slots.stock.load_file(tmp_path / for_stock, seq)
+        assert slots.ours.load_file(tmp_path / for_us, seq)
         assert slots.ours.end(1) == 250
         slots.probe(0, 1)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.1, 0.3, 0.6, 0.999])
+def test_a_truncated_file_fails_as_in_stock_and_costs_no_other_slot(twins, tmp_path, share):
+    # With a unified cache, stock llama.cpp itself aborts on such a file.
+    slots = twins(n_seq_max=4, kv_unified=False)
+    slots.interleave({0: 250, 1: 100})
+    slots.ours.save_file(tmp_path / "whole", 0)
+    whole = (tmp_path / "whole").read_bytes()
+    (tmp_path / "cut").write_bytes(whole[: int(share * len(whole))])
+    assert slots.load_file(tmp_path / "cut", 2) == [False, False]
+    assert slots.load_file(tmp_path / "whole", 3) == [True, True]
+    slots.probe(0, 1, 2, 3)
+
+
+def test_another_models_file_fails_as_in_stock(twins, tmp_path):
+    other, pair = twins("granite", n_seq_max=2), twins(n_seq_max=2)
+    other.feed(50)
+    other.ours.save_file(tmp_path / "state", 0)
+    pair.feed(100)
+    assert pair.load_file(tmp_path / "state", 1) == [False, False]
+    pair.probe(0, 1)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_state_kept_on_the_device_is_restored_after_a_window_has_slid(twins, name):
+    pair = twins(name)
+    pair.feed(60)
+    states = pair.save_on_device(0)
+    pair.feed(300)
+    for context, state in zip((pair.stock, pair.ours), states, strict=True):
+        context.restore_on_device(state, 0)
+    assert pair.ours.end() == 60
+    pair.probe()

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
-from llama_cpp_plugin.twins import SERVING
+from llama_cpp_plugin.twins import EXACT, SERVING, divergence
+from tiny_gguf import VOCABULARY
 
 
 def test_a_batch_may_be_aborted_after_any_node(slots):
@@ -55,3 +57,16 @@ def test_two_contexts_at_once_keep_their_own_caches_and_settings(twins):
     first.feed(100)
     second.close()
     first.probe()
+
+
+def test_a_key_that_overflows_spoils_only_its_own_sequence(twins, unified):
+    pair = twins("overflowing", n_seq_max=2, kv_unified=unified)
+    healthy = [(token, [0]) for token in range(10, 50)]
+    for entries in [(5, [1]), (len(VOCABULARY) - 1, [1])], [(5, [1])]:
+        expected, found = pair.logits(healthy + entries)
+        assert divergence(expected[:40], found[:40]).max() < EXACT
+        assert np.isnan(found[-1]).all()
+    assert "not finite" in pair.ours.lines[-1]
+    pair.remove(1, 1)
+    expected, found = pair.logits([(token, [1]) for token, _ in healthy])
+    assert divergence(expected, found).max() < EXACT

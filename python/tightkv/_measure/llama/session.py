@@ -47,6 +47,7 @@ class Session:
         self._batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         self._context: Any = None
         self._memory: Any = None
+        self._sequence = 0
         self._length = 0
         self._next_token = 0
         self._state = bytearray()
@@ -79,7 +80,8 @@ class Session:
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         if not self._context:
             raise LlamaError(f"cannot make a context of {capacity:,} tokens")
-        self._memory, self._length = llama_cpp.llama_get_memory(self._context), 0
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        self.switch_to(0, position=0)
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
@@ -142,14 +144,28 @@ class Session:
 
     def remove(self, start: int, stop: int) -> None:
         """Drops those positions, or with a `stop` of -1 all from `start` on."""
-        llama_cpp.llama_memory_seq_rm(self._memory, 0, start, stop)
-        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
+        llama_cpp.llama_memory_seq_rm(self._memory, self._sequence, start, stop)
+        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, self._sequence) + 1
 
     def shift(self, keep: int, drop: int) -> None:
         """As llama-server does to a full context: drops tokens after the first `keep`."""
-        llama_cpp.llama_memory_seq_rm(self._memory, 0, keep, keep + drop)
-        llama_cpp.llama_memory_seq_add(self._memory, 0, keep + drop, -1, -drop)
+        llama_cpp.llama_memory_seq_rm(self._memory, self._sequence, keep, keep + drop)
+        llama_cpp.llama_memory_seq_add(self._memory, self._sequence, keep + drop, -1, -drop)
         self._length -= drop
+
+    def group_positions(self, stop: int, group: int) -> None:
+        """Gives each `group` of the tokens before `stop` one position, and closes the gap."""
+        saved = stop - stop // group
+        llama_cpp.llama_memory_seq_div(self._memory, self._sequence, 0, stop, group)
+        llama_cpp.llama_memory_seq_add(self._memory, self._sequence, stop, -1, -saved)
+        self._length -= saved
+
+    def switch_to(self, sequence: int, *, position: int) -> None:
+        """Later tokens and edits go to that sequence. Only the first is ever saved."""
+        self._sequence, self._length = sequence, position
+
+    def copy_from(self, sequence: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, sequence, self._sequence, -1, -1)
 
     def can_shift(self) -> bool:
         return bool(llama_cpp.llama_memory_can_shift(self._memory))
@@ -195,7 +211,7 @@ class Session:
         # llama.cpp's own reader of files would leave its buffer in the resident memory.
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as state:
             self._transfer(llama_cpp.llama_state_seq_set_data, state)
-        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
+        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, self._sequence) + 1
 
     def _transfer(self, function: Any, state: bytearray | mmap.mmap, sequence: int = 0) -> None:
         address = ctypes.addressof(ctypes.c_uint8.from_buffer(state))
@@ -210,7 +226,7 @@ class Session:
         batch.n_tokens = len(tokens)
         for i, token in enumerate(tokens):
             batch.token[i], batch.pos[i] = token, self._length + i
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, self._sequence
             batch.logits[i] = i >= len(tokens) - outputs
         if status := llama_cpp.llama_decode(self._context, batch):
             raise LlamaError(f"cannot decode after {self._length:,} tokens (status {status})")

@@ -1,0 +1,89 @@
+import json
+import os
+
+import pytest
+
+from llama_process import Context, Worker
+from tightkv._cli import main
+
+TOKEN_BYTES = 2 * 2 * 2 * 64 * 2  # Layers, sides, heads, channels, float16.
+
+
+@pytest.fixture
+def host():
+    with Worker(plugin=True) as worker:
+        yield worker
+
+
+@pytest.fixture
+def status(host, capsys):
+    """What the command says of that process."""
+
+    def read():
+        assert main(["status", "--json"]) == 0
+        return [one for one in json.loads(capsys.readouterr().out) if one["pid"] == host.child.pid]
+
+    return read
+
+
+def feed(context, count):
+    context.logits([(5, [0])] * count)
+
+
+def test_it_follows_a_host_until_that_is_killed(host, model, status, capsys):
+    context = Context(host, model("llama"), FORMAT="int8", VALUE_FORMAT="int4")
+    feed(context, 900)
+    [found] = status()
+    assert 0.4 < found.pop("bytes") / found["float16_bytes"] < 0.7
+    assert found.pop("program").startswith("python")
+    assert found == {
+        "pid": host.child.pid,
+        "format": "int8",
+        "value_format": "int4",
+        "layers": 2,
+        "tokens": 900,
+        "float16_bytes": 900 * TOKEN_BYTES,
+        "reused_tokens": 0,
+    }
+    state = context.save(0)
+    context.clear(True)
+    assert [(one["tokens"], one["bytes"]) for one in status()] == [(0, 0)]
+    context.restore(state, 0)
+    assert main(["status"]) == 0
+    [row] = [
+        line.split()
+        for line in capsys.readouterr().out.splitlines()
+        if f"{host.child.pid} " in line
+    ]
+    assert row[2:5] + row[6:] == ["int8/int4", "2", "900", "0.9", "900"]
+    host.stop()
+    assert status() == []
+
+
+def test_contexts_add_up_and_the_caches_of_one_do_not(host, model, status):
+    first, second = Context(host, model("gemma2")), Context(host, model("gemma2"))
+    feed(first, 50)
+    feed(second, 30)
+    assert [(one["layers"], one["tokens"]) for one in status()] == [(8, 80)]
+    first.close()
+    assert [(one["layers"], one["tokens"]) for one in status()] == [(4, 30)]
+
+
+def test_a_cache_that_is_left_counts_for_nothing(host, model, status):
+    feed(Context(host, model("llama"), flash="off"), 50)
+    assert [(one["format"], one["layers"], one["tokens"]) for one in status()] == [(None, 0, 0)]
+
+
+def test_a_forked_child_is_no_host(host, model, capsys):
+    feed(Context(host, model("llama")), 77)
+    host.call("fork")
+    assert main(["status", "--json"]) == 0
+    hosts = json.loads(capsys.readouterr().out)
+    assert [one["pid"] for one in hosts if one["tokens"] == 77] == [host.child.pid]
+
+
+def test_other_users_processes_are_not_shown(host, model, monkeypatch, capsys):
+    feed(Context(host, model("llama")), 5)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 54321)
+    assert main(["status"]) == 0
+    assert capsys.readouterr().out.startswith("None of your programs")
