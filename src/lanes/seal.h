@@ -5,10 +5,6 @@
 
 namespace tightkv::detail {
 
-/// How many tokens the open page at `index` should get. After a sealed page that was cut short, it
-/// is what that one lacks, since sealing will make one page of the two.
-int room_at(const LayerConfig& config, const Lane& lane, std::size_t index);
-
 /// The open pages that have become older than `recent`. A short one waits for the next if the two
 /// will be sealed as one.
 PageRange pages_due(const LayerRef& ref, const Lane& lane);

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "lanes/seal.h"
+#include "lanes/refill.h"
 
 namespace tightkv::detail {
 namespace {

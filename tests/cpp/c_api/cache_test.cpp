@@ -283,5 +283,29 @@ TEST_F(CApi, NamesItsInstructionSets) {
   EXPECT_EQ(tkv_supported_isa(supported_isas().size()), nullptr);
 }
 
+TEST_F(CApi, OptionsAreSetFromText) {
+  EXPECT_TRUE(ok(tkv_layer_options_set(&layer, "format", "int3")));
+  EXPECT_TRUE(ok(tkv_layer_options_set(&layer, "window", "100")));
+  EXPECT_TRUE(ok(tkv_cache_options_set(&options, "dtype", "bfloat16")));
+  EXPECT_TRUE(ok(tkv_cache_options_set(&options, "max_bytes", "5000000000")));
+  EXPECT_TRUE(ok(tkv_cache_options_set(&options, "skip_values", "1")));
+  EXPECT_TRUE(ok(tkv_cache_options_set(&options, "identity", "a model")));
+
+  EXPECT_TRUE(fails(tkv_layer_options_set(&layer, "format", "q4_0"),
+                    R"(format is "q4_0"; use one of exact)"));
+  for (const char* text : {"", "-1", "12k", " 5", "99999999999"}) {
+    EXPECT_TRUE(fails(tkv_layer_options_set(&layer, "window", text), "use a whole number from 0"));
+  }
+  EXPECT_TRUE(fails(tkv_cache_options_set(&options, "skip_values", "true"), "use 0 or 1"));
+  EXPECT_TRUE(fails(tkv_cache_options_set(&options, "format", "int4"), "use one of dtype, budget"));
+  EXPECT_TRUE(fails(tkv_cache_options_set(&options, "dtype", nullptr), "text is a null pointer"));
+
+  EXPECT_EQ(std::tuple(layer.format, layer.window, layer.head_dim), std::tuple(TKV_INT3, 100, 48));
+  EXPECT_EQ(std::tuple(options.dtype, options.max_bytes, options.skip_values),
+            std::tuple(TKV_BFLOAT16, 5'000'000'000, 1));
+  EXPECT_STREQ(options.identity, "a model");
+  open();
+}
+
 }  // namespace
 }  // namespace tightkv::test
