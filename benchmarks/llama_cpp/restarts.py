@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tightkv._measure.llama.caches import F16, tight
+from tightkv._measure.llama.caches import F16_UNFUSED, tight
 from tightkv._measure.llama.process import Process, default_threads, started
 from tightkv._measure.llama.quality import log_softmax
 from tightkv._measure.llama.session import Session
@@ -35,7 +35,7 @@ def main() -> None:
     length = arguments.turns * arguments.tokens
     losses = []
     with (
-        started(arguments.model, [F16, kind], threads) as (stock, never_saved),
+        started(arguments.model, [F16_UNFUSED, kind], threads) as (stock, never_saved),
         tempfile.TemporaryDirectory() as folder,
     ):
         state = Path(folder, "state")

@@ -225,6 +225,10 @@ bool Balancer::reconsider() {
   return true;
 }
 
+std::size_t balance_bytes(const LayerConfig& config) {
+  return BalanceState::bytes(config.format.keys.width);
+}
+
 bool valid_balance(const LayerConfig& config, const Lane& lane) {
   std::byte* block = lane.attachments[kBalance];
   if (block == nullptr) return true;

@@ -41,6 +41,8 @@ class Balancer {
   bool changed_ = false;
 };
 
+std::size_t balance_bytes(const LayerConfig& config);
+
 /// Whether a loaded lane's kBalance, if it has one, is safe to use.
 bool valid_balance(const LayerConfig& config, const Lane& lane);
 

@@ -22,10 +22,6 @@ const std::uint16_t* matrix_of(const MomentsHeader* header) {
   return reinterpret_cast<const std::uint16_t*>(header + 1);
 }
 
-std::size_t moments_bytes(int width) {
-  return sizeof(MomentsHeader) + sizeof(std::uint16_t) * moments_offset(width, width);
-}
-
 /// The positions `kSampleEvery * i - phase` among a call's, for `tokens` values of i from `first`.
 /// Heads differ in phase, so that every decoding step has the same work. All start at position 0.
 struct Sample {
@@ -82,6 +78,10 @@ void add_moments(const LayerRef& ref, Lane& lane, const Sample& sample, int grou
 }
 
 }  // namespace
+
+std::size_t moments_bytes(int width) {
+  return sizeof(MomentsHeader) + sizeof(std::uint16_t) * moments_offset(width, width);
+}
 
 bool samples_queries(const LayerRef& ref, const Queries& queries, int head) {
   return ref.config.format.keys.bits != 0 && Sample(ref, queries, head).tokens != 0;

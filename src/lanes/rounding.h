@@ -15,6 +15,8 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries);
 void observe_for_rounding(const LayerRef& ref, const Queries& queries, int head);
 bool samples_queries(const LayerRef& ref, const Queries& queries, int head);
 
+std::size_t moments_bytes(int width);
+
 /// Whether a loaded lane's kQueryMoments, if it has any, are safe to use.
 bool valid_moments(const LayerConfig& config, const Lane& lane);
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cache/state.h"
-#include "rows/record.h"
+#include "rows/statistics.h"
 #include "rows/tasks.h"
 
 namespace tightkv::detail {
@@ -57,7 +57,9 @@ class BlockExporter {
         format_(side == Side::kKeys ? ref.config.format.keys : ref.config.format.values),
         marked_(set_aside != 0),
         targets_(targets),
-        record_(ref, side, set_aside, scratch) {}
+        record_(ref, side, set_aside, scratch),
+        statistics_(ref.config, set_aside),
+        statistics_room_(scratch.take<std::uint16_t>(statistics_.words())) {}
 
   void write(std::ptrdiff_t head, std::span<const Page> entries) {
     if (!find_targets(head, entries)) return;
@@ -72,6 +74,8 @@ class BlockExporter {
                                  rows_.data());
     }
     Group group;
+    group.chunk =
+        chunk_for(ref_.config, statistics_, ref_.layer.lanes[head], block, side_, statistics_room_);
     int first = 0;
     for (const Page& entry : entries) {
       for (int slot = entry.start, end = slot; slot < entry.stop(); slot = end) {
@@ -139,6 +143,8 @@ class BlockExporter {
   bool marked_;
   const TaskRows& targets_;
   Record record_;
+  StatisticsLayout statistics_;
+  std::uint16_t* statistics_room_;
   std::array<std::uint16_t*, kPageTokens> rows_{};
 };
 
@@ -167,10 +173,11 @@ void export_rows(const Sequence& sequence, int layer, Side side, const PositionR
 }
 
 std::size_t export_scratch_bytes(int heads, int dim) {
-  // A task's rows, which may start among the sinks; and a page as floats, halves and records.
-  return sizeof(std::uint16_t) * 2 * kPositionsPerTask *
-             (static_cast<std::size_t>(heads) * dim + 4) +
-         16 * std::size_t{kPageTokens} * (dim + 64);
+  // A task's rows, which may start among the sinks; a page as floats, halves and records;
+  // statistics.
+  const auto size = static_cast<std::size_t>(dim);
+  return sizeof(std::uint16_t) * 2 * kPositionsPerTask * (heads * size + 4) +
+         (size + 64) * (16 * std::size_t{kPageTokens} + 2 * size);
 }
 
 }  // namespace tightkv::detail

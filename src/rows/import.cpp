@@ -1,11 +1,12 @@
 #include "rows/import.h"
 
 #include <mutex>
+#include <utility>
 
 #include "cache/edits.h"
 #include "cache/state.h"
 #include "lanes/write.h"
-#include "rows/record.h"
+#include "rows/statistics.h"
 #include "rows/tasks.h"
 
 namespace tightkv::detail {
@@ -19,6 +20,7 @@ struct Source {
   int set_aside;
   Precision unmarked;
   std::span<std::atomic<bool>> not_finite;
+  ArrivingStatistics& statistics;
 
   [[nodiscard]] int dim() const {
     return (side == Side::kKeys ? ref.config.format.keys : ref.config.format.values).dim;
@@ -119,6 +121,7 @@ class KeyImporter {
     const std::optional<Page> shape =
         record_.read(count, source_.rows_of(first, count, head_).data());
     if (!shape) return false;
+    source_.statistics.add(head_, record_.chunk());
     const PageView page = made_.add_block(source_.ref, *shape, first, count);
     if (page.keys.bits == 0) {
       source_.store_floats(page, head_);
@@ -207,6 +210,7 @@ bool fill_values(const Source& source, Record& record, int head, const PageView&
   }
   const std::optional<Page> shape =
       record.read(block.count, source.rows_of(block.first, block.count, head).data());
+  if (shape) source.statistics.add(head, record.chunk());
   return shape && shape->precision == block.precision && record.fill(block);
 }
 
@@ -271,14 +275,21 @@ RowImporter::RowImporter(const Cache& cache, std::size_t tokens, int set_aside, 
     : sequence_(cache.sequence()),
       set_aside_(set_aside),
       unmarked_(unmarked),
-      not_finite_(tokens) {}
+      not_finite_(tokens),
+      statistics_(cache.options().layers.size()) {}
+
+RowImporter::RowImporter(RowImporter&&) noexcept = default;
+RowImporter::~RowImporter() = default;
 
 void RowImporter::add(int layer, Side side, std::span<const std::uint16_t* const> rows) {
   const LockedSequence self(sequence_);
   const LayerRef ref = self->layer(layer);
-  const Source source{ref, side, rows, set_aside_, unmarked_, not_finite_};
+  std::unique_ptr<ArrivingStatistics>& statistics = statistics_[layer];
+  if (!statistics) statistics = std::make_unique<ArrivingStatistics>(ref.config, set_aside_);
+  const Source source{ref, side, rows, set_aside_, unmarked_, not_finite_, *statistics};
   if (side == Side::kKeys) return import_keys(source);
   import_values(source);
+  std::exchange(statistics, nullptr)->attach(ref);
   settle_layer(ref);
 }
 

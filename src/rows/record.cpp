@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cmath>
+#include <limits>
 
 namespace tightkv::detail {
 namespace {
@@ -48,6 +49,8 @@ bool codes_survive(const SideView& side, const Group& group, int planes) {
 struct [[gnu::packed]] Record::Header {
   static constexpr std::uint16_t kBalanced = 1 << 8;
   static constexpr std::uint16_t kMovedApart = 1 << 9;
+  static constexpr std::uint16_t kHasChunk = 1 << 10;
+  static constexpr int kChunkNumberShift = 11;
 
   std::uint32_t checksum;
   std::uint16_t flags;  // From the lowest bit: the keys' bits (4), the values' (4), and the above.
@@ -76,11 +79,22 @@ Record::Record(const LayerRef& ref, Side side, int set_aside, Scratch& scratch)
   rows_.digest = scratch.take<std::uint32_t>(format_.width / 2);
 }
 
+std::size_t Record::room_for_a_chunk(const LaneFormat& format, int set_aside) {
+  std::ptrdiff_t room = std::numeric_limits<int>::max();
+  for (const SideFormat& side : {format.keys, format.values}) {
+    const auto own = static_cast<std::ptrdiff_t>(kHeaderWords) + (kPageTokens + side.width) * 3 / 2;
+    if (side.bits != 0)
+      room = std::min(room, kPageTokens * kMostPlanes / kWordBits * (side.dim - set_aside) - own);
+  }
+  return std::max<std::ptrdiff_t>(room, 0);
+}
+
 std::size_t Record::words_needed(const Header& header, int count) const {
   if (format_.bits == 0) return kHeaderWords;
   return kHeaderWords + count + ceil_div(count, 2) + format_.width +
          (header.has(Header::kBalanced) ? format_.width / 2 : 0) +
-         (header.has(Header::kMovedApart) ? count : 0);
+         (header.has(Header::kMovedApart) ? count : 0) +
+         (header.has(Header::kHasChunk) ? room_for_a_chunk(ref_.config.format, set_aside_) : 0);
 }
 
 std::size_t Record::capacity(int count, int planes) const {
@@ -128,6 +142,8 @@ void Record::list_words(const Header& header, const SideView& side, const Group&
   for (int i = 0; header.has(Header::kMovedApart) && i < group.count; ++i) {
     next[i] = static_cast<std::uint16_t>(group.turns.of_token[i] - header.turn);
   }
+  if (group.chunk && header.has(Header::kHasChunk))
+    std::copy(group.chunk->words.begin(), group.chunk->words.end(), next);
 }
 
 void Record::write_group(const float* values, const PageView& block, const Group& group,
@@ -144,6 +160,10 @@ void Record::write_group(const float* values, const PageView& block, const Group
     if (block.balanced) header.flags |= Header::kBalanced;
     if (std::count(turns.begin(), turns.end(), turns.back()) != count)
       header.flags |= Header::kMovedApart;
+  }
+  if (group.chunk && count == kPageTokens && side.bits != 0 && !header.has(Header::kMovedApart) &&
+      codes_survive(side, group, kMostPlanes)) {
+    header.flags |= Header::kHasChunk | group.chunk->number << Header::kChunkNumberShift;
   }
   const std::size_t words = words_needed(header, count);
   int planes = 1;
@@ -196,6 +216,12 @@ std::optional<Page> Record::read(int count, const std::uint16_t* const* rows) {
       (header.moved() && (!turnable || ref_.config.rotary() == nullptr)) ||
       header.checksum != checksum(header, words)) {
     return std::nullopt;
+  }
+  chunk_.reset();
+  if (header.has(Header::kHasChunk) && format_.bits != 0) {
+    const std::size_t size = room_for_a_chunk(format, set_aside_);
+    chunk_ = {static_cast<std::size_t>(header.flags >> Header::kChunkNumberShift),
+              {words_ + words - size, size}};
   }
   turns_.stretch = header.stretch;
   for (int i = 0; i < count; ++i) {

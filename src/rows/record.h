@@ -3,7 +3,8 @@
 //
 //   checksum (2), flags (1), turn (2), stretch (2),
 //   and if the side has codes: scales (tokens), gains (tokens / 2), anchor (width),
-//   any balance (width / 2), and if the keys have moved apart, their turns less the last (tokens).
+//   any balance (width / 2), and if the keys have moved apart, their turns less the last (tokens);
+//   or else, in a full group, any chunk of rows/statistics.h.
 //
 // The checksum covers the record, every other bit of the rows, and the rope if the keys have moved.
 // So a group that has been edited, or has lost a row, is never taken for one.
@@ -25,12 +26,21 @@ struct GroupTurns {
   float stretch = 1;
 };
 
+/// A part of something larger, which a record may carry along.
+struct Chunk {
+  static constexpr std::size_t kMost = 32;
+
+  std::size_t number;
+  std::span<const std::uint16_t> words;
+};
+
 /// The tokens of a group, in one block.
 struct Group {
   int count = 0;
   int anchor = 0;
   std::array<std::uint8_t, kPageTokens> slots{};
   GroupTurns turns;
+  std::optional<Chunk> chunk;  // It is left out if the rows cannot spare the bits.
 };
 
 /// Room for one side of one group at a time, and its way to and from rows.
@@ -38,6 +48,9 @@ class Record {
  public:
   /// `set_aside` counts the channels of a row that carry no record, kMarkChannels among them.
   Record(const LayerRef& ref, Side side, int set_aside, Scratch& scratch);
+
+  /// The words that a full group can spare, on any side that has codes.
+  static std::size_t room_for_a_chunk(const LaneFormat& format, int set_aside);
 
   /// [64][width]: the values of the rows, for the caller to fill before writing them.
   [[nodiscard]] float* values() const { return values_; }
@@ -56,6 +69,7 @@ class Record {
 
   /// These follow a `read` that succeeded.
   [[nodiscard]] const GroupTurns& turns() const { return turns_; }
+  [[nodiscard]] const std::optional<Chunk>& chunk() const { return chunk_; }
   /// Fills the side of a page of that shape. Returns false if the codes could not be found.
   bool fill(const PageView& page);
 
@@ -77,6 +91,7 @@ class Record {
   std::uint16_t* words_;  // The record in order, before it is dealt out to the columns.
   MarkedRows rows_;
   GroupTurns turns_;
+  std::optional<Chunk> chunk_;
 };
 
 }  // namespace tightkv::detail

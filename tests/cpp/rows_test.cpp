@@ -97,16 +97,16 @@ TEST(Rows, TripsLoseNothingInAnyFormat) {
       Sequence sequence = filled(cache, 400);
       const std::vector<float> before = numbers_in(cache, sequence);
       const std::size_t bytes = cache.stats().bytes;
+      const bool is_coarse = keys.format > Format::kInt8;  // Its rows give up more bits.
       for (int trip = 0; trip < 6; ++trip) {
         const Saved saved = save(cache, sequence);
-        ASSERT_LT(relative_error(numbers_in(saved), before), 1.5e-3);
+        ASSERT_LT(relative_error(numbers_in(saved), before), is_coarse ? 6e-3 : 1.5e-3);
         sequence = restore(cache, saved);
       }
-      EXPECT_LT(relative_error(numbers_in(cache, sequence), before), 5e-4);
       // The coarse codes of a padded head may not be found again, and its rows then stay floats.
-      if (dim != 80 || keys.format == Format::kInt8) {
-        EXPECT_LT(cache.stats().bytes, 1.05 * bytes);
-      }
+      const bool floats = dim == 80 && is_coarse;
+      EXPECT_LT(relative_error(numbers_in(cache, sequence), before), floats ? 6e-3 : 5e-4);
+      EXPECT_TRUE(floats || cache.stats().bytes <= bytes);
     }
   }
 }
@@ -136,6 +136,24 @@ TEST(Rows, TripsLoseNothingOfAChatThatIsEditedAndShifted) {
   EXPECT_LT(cache.stats().bytes, 0.5 * 2 * numbers_in(cache, sequence).size());
 }
 
+TEST(Rows, ASequenceGoesOnRoundingAsItsQueriesHaveTaughtIt) {
+  for (const Format values : {Format::kInt4, Format::kExact}) {
+    LayerOptions layer = layer_of(Format::kInt4);
+    layer.value_format = values;
+    const Cache cache({.layers = {layer}});
+    Sequence original = filled(cache, 600);
+    Sequence restored = restore(cache, save(cache, original));
+    const Step step(1, 200, layer);
+    std::vector<std::vector<float>> newest;
+    for (Sequence* sequence : {&original, &restored}) {
+      sequence->append(0, step.k.in(), step.v.in());
+      const std::vector<float> keys = sequence->read(0, 1).keys;
+      newest.emplace_back(keys.begin() + 644 * 64, keys.end());
+    }
+    EXPECT_EQ(newest[0], newest[1]);
+  }
+}
+
 TEST(Rows, DamagedRowsAreTakenAsPlainNumbers) {
   const Cache cache({.layers = {layer_of(Format::kInt4)}});
   const Saved whole = save(cache, filled(cache, 300));
@@ -149,7 +167,8 @@ TEST(Rows, DamagedRowsAreTakenAsPlainNumbers) {
     halves[at] = attempt % 3 == 2 ? detail::to_float16(9) : halves[at] ^ 1;
     const std::vector<float> given = numbers_in(saved);
     const std::vector<float> taken = numbers_in(cache, restore(cache, saved));
-    for (std::size_t i = 0; i < given.size(); ++i) ASSERT_NEAR(taken[i], given[i], 0.02) << attempt;
+    for (std::size_t i = 0; i < given.size(); ++i)
+      ASSERT_NEAR(taken[i], given[i], 0.002 + 0.016 * std::abs(given[i])) << attempt;
   }
 }
 

@@ -65,7 +65,7 @@ class Session:
     def answer(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.answer(tokens)
 
-    def open(self, capacity: int, sequences: int = 1) -> None:
+    def open(self, capacity: int, sequences: int = 1, *, full_windows: bool = False) -> None:
         """Replaces the context by an empty one, for so many tokens."""
         if self._context:
             llama_cpp.llama_free(self._context)
@@ -76,7 +76,7 @@ class Session:
         options.n_threads = options.n_threads_batch = self._threads
         options.type_k = options.type_v = getattr(llama_cpp, f"GGML_TYPE_{self._kind.type.upper()}")
         options.flash_attn_type = int(self._kind.flash_attention)
-        options.swa_full = False  # As in llama.cpp's own programs.
+        options.swa_full = full_windows  # llama.cpp's own programs have it off.
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         if not self._context:
             raise LlamaError(f"cannot make a context of {capacity:,} tokens")
@@ -172,7 +172,7 @@ class Session:
 
     def write_tiled_state(self, depth: int, path: Path) -> None:
         """Copies of one short state at new positions. Only skipping can tell them from a text."""
-        self.open(depth + _TOKENS_TO_SEAL_A_TILE, sequences=2)
+        self.open(depth + _TOKENS_TO_SEAL_A_TILE, sequences=2, full_windows=True)
         if not self.can_shift():
             raise ValueError("this model's cache cannot be moved to a depth; use another model")
         self.read_noise(_TOKENS_TO_SEAL_A_TILE)
