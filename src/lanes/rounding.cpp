@@ -22,21 +22,29 @@ const std::uint16_t* matrix_of(const MomentsHeader* header) {
   return reinterpret_cast<const std::uint16_t*>(header + 1);
 }
 
-/// The positions `kSampleEvery * i - phase` among a call's, for `tokens` values of i from `first`.
+/// A lane that was put together from stored tokens has pages to seal before it would have samples.
+bool catches_up(const LayerRef& ref, const Lane& lane) {
+  const auto* moments = lane.attachment<MomentsHeader>(kQueryMoments);
+  return ref.layer.edited && ref.config.rounds_by_queries() &&
+         (moments == nullptr || moments->samples < kSamplesRemembered);
+}
+
+/// The positions `every * i - phase` among a call's, for `tokens` values of i from `first`.
 /// Heads differ in phase, so that every decoding step has the same work. All start at position 0.
 struct Sample {
-  Sample(const LayerRef& ref, const Queries& queries, int head) : phase(head % kSampleEvery) {
+  Sample(const LayerRef& ref, const Queries& queries, int head)
+      : every(catches_up(ref, ref.layer.lanes[head]) ? 1 : kSampleEvery), phase(head % every) {
     const std::int64_t start = ref.layer.length - queries.tokens();
-    const std::int64_t end = ceil_div(ref.layer.length + phase, kSampleEvery);
-    first =
-        std::max(start == 0 ? 0 : ceil_div(start + phase, kSampleEvery), end - kSamplesRemembered);
+    const std::int64_t end = ceil_div(ref.layer.length + phase, every);
+    first = std::max(start == 0 ? 0 : ceil_div(start + phase, every), end - kSamplesRemembered);
     tokens = static_cast<int>(end - first);
   }
 
   [[nodiscard]] std::int64_t position(std::int64_t i) const {
-    return std::max<std::int64_t>((first + i) * kSampleEvery - phase, 0);
+    return std::max<std::int64_t>((first + i) * every - phase, 0);
   }
 
+  int every;
   int phase;
   std::int64_t first;
   int tokens;

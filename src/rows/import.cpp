@@ -285,7 +285,8 @@ void RowImporter::add(int layer, Side side, std::span<const std::uint16_t* const
   const LockedSequence self(sequence_);
   const LayerRef ref = self->layer(layer);
   std::unique_ptr<ArrivingStatistics>& statistics = statistics_[layer];
-  if (!statistics) statistics = std::make_unique<ArrivingStatistics>(ref.config, set_aside_);
+  if (!statistics)
+    statistics = std::make_unique<ArrivingStatistics>(ref.config, set_aside_, rows.size());
   const Source source{ref, side, rows, set_aside_, unmarked_, not_finite_, *statistics};
   if (side == Side::kKeys) return import_keys(source);
   import_values(source);

@@ -70,8 +70,11 @@ std::optional<Chunk> chunk_for(const LayerConfig& config, const StatisticsLayout
   return Chunk{number, {room + number * layout.chunk_words, layout.chunk_words}};
 }
 
-ArrivingStatistics::ArrivingStatistics(const LayerConfig& config, int set_aside)
-    : layout_(config, set_aside), words_(config.heads * layout_.words()) {}
+ArrivingStatistics::ArrivingStatistics(const LayerConfig& config, int set_aside, std::size_t tokens)
+    : layout_(config, set_aside) {
+  if (2 * (tokens / kPageTokens) < layout_.chunks) layout_.chunks = 0;  // They could not be whole.
+  words_.resize(config.heads * layout_.words());
+}
 
 void ArrivingStatistics::add(int head, const std::optional<Chunk>& chunk) {
   if (!chunk || chunk->number >= layout_.chunks) return;

@@ -32,7 +32,7 @@ std::optional<Chunk> chunk_for(const LayerConfig& config, const StatisticsLayout
 /// The chunks of one layer that have arrived so far.
 class ArrivingStatistics {
  public:
-  ArrivingStatistics(const LayerConfig& config, int set_aside);
+  ArrivingStatistics(const LayerConfig& config, int set_aside, std::size_t tokens);
 
   /// Any thread may call it.
   void add(int head, const std::optional<Chunk>& chunk);
