@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "common/prefetch.h"
+
 namespace tightkv::detail {
 namespace {
 
@@ -115,6 +117,7 @@ void copy_with_keys_turned(const Kernels& kernels, const LaneFormat& format, con
                            std::span<const Page> pieces, PageBatch& batch) {
   const PageLayout layout(format, pieces.back());
   PageView block(layout, format.dtype, pieces.back());
+  prefetch(block.data, layout.bytes);
   Page shape = spanning(pieces);
   shape.capacity = kPageTokens;
   shape.balanced = false;

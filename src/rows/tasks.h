@@ -5,18 +5,12 @@
 #include <cstdint>
 #include <span>
 
+#include "common/prefetch.h"
 #include "lanes/layer_ref.h"
 
 namespace tightkv::detail {
 
 inline constexpr std::int64_t kPositionsPerTask = 4 * kPageTokens;
-
-/// It reads, since a processor may drop the hints of a long burst.
-inline void prefetch(const void* memory, std::size_t bytes) {
-  constexpr std::size_t kCacheLine = 64;
-  for (std::size_t at = 0; at < bytes; at += kCacheLine)
-    static_cast<void>(static_cast<const volatile char*>(memory)[at]);
-}
 
 /// Heads would cross the rows in an order that no prefetcher follows.
 inline void prefetch_rows(std::span<const std::uint16_t* const> rows, std::size_t row_size) {

@@ -2,18 +2,16 @@
 // own, where the standard library's sines would cost more than the pages. These loops vectorize.
 
 /// The sine of pi * `x`, and the cosine, for `x` within [-1/2, 1/2]: Taylor series, good to 1e-7.
-template <class V>
-TIGHTKV_INLINE V sin_pi(V x) {
-  const V y = x * x;
+TIGHTKV_INLINE float sin_pi(float x) {
+  const float y = x * x;
   return x *
          (3.14159265F +
           y * (-5.16771278F + y * (2.55016404F + y * (-0.599264529F +
                                                       y * (0.0821458866F + y * -0.00737043095F)))));
 }
 
-template <class V>
-TIGHTKV_INLINE V cos_pi(V x) {
-  const V y = x * x;
+TIGHTKV_INLINE float cos_pi(float x) {
+  const float y = x * x;
   return 1 + y * (-4.93480220F +
                   y * (4.05871213F +
                        y * (-1.33526277F +
@@ -69,16 +67,25 @@ inline void phases_of(const Rope& rope, std::uint32_t* phases) {
   }
 }
 
+/// From the lowest power. The two halves do not wait for each other.
+TIGHTKV_INLINE Floats polynomial(const std::array<float, 5>& terms, Floats x) {
+  const Floats high = mul_add(mul_add(splat(terms[4]), x, splat(terms[3])), x, splat(terms[2]));
+  return mul_add(high, x * x, mul_add(splat(terms[1]), x, splat(terms[0])));
+}
+
 /// Moves each token of a column by its own number of positions.
 inline void turn_column(const Rope& rope, const std::uint32_t* phases, Words by, Floats* column) {
+  // Least-squares fits to sin(2 pi x) / x and (cos(2 pi x) - 1) / x^2, in x^2, good to 1e-5.
+  constexpr std::array kSine{6.28305403F, -41.3311193F, 81.365437F, -74.4706022F, 32.7681517F};
+  constexpr std::array kCosine{-19.7390434F, 64.9300687F, -85.284511F, 58.8419955F, -21.14594F};
   const Index pairs = std::ssize(rope.inv_freq);
   const Index stride = rope.interleaved ? 2 : 1;
   const Index partner = rope.interleaved ? 1 : pairs;
   for (Index i = 0; i < pairs; ++i, column += stride) {
     const Floats circles = to_floats(Ints(by * phases[i])) * 0x1p-32F;
-    const Floats half_sine = sin_pi(circles);
-    const Floats cosine = 1.0F - 2.0F * half_sine * half_sine;
-    const Floats sine = 2.0F * half_sine * cos_pi(circles);
+    const Floats square = circles * circles;
+    const Floats cosine = mul_add(square, polynomial(kCosine, square), splat(1));
+    const Floats sine = circles * polynomial(kSine, square);
     const Floats x = column[0];
     const Floats y = column[partner];
     column[0] = mul_add(x, cosine, -y * sine);
