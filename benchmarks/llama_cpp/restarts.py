@@ -56,9 +56,8 @@ def main() -> None:
     print("Turns      Never saved  Saved at each turn")
     for turns in np.array_split(np.arange(arguments.turns), 4):
         never, saved = np.mean(np.array(losses)[turns], axis=0)
-        print(
-            f"{turns[0] + 1:>3} to {turns[-1] + 1:<4}{never:>11.6f}{saved:>12.6f} ({saved / never:.2f}x)"
-        )
+        span = f"{turns[0] + 1:>3} to {turns[-1] + 1:<4}"
+        print(f"{span}{never:>11.6f}{saved:>12.6f} ({saved / never:.2f}x)")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,31 @@ TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 
 
+def watcher(kind):
+    """Has ggml compute a graph node by node, and perhaps read the cache as another device does."""
+    library = api.llama_cpp._lib
+    library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
+
+    @api.ggml_backend_sched_eval_callback
+    def watch(address, ask, _):
+        node = ctypes.c_void_p(address)
+        is_view = library.ggml_op_desc(node) == b"PERMUTE"
+        if kind == "reading" and not ask and is_view and b"cache_" in library.ggml_get_name(node):
+            size = ctypes.c_size_t(library.ggml_nbytes(node))
+            rows = np.empty(size.value // 2, np.float16)
+            library.ggml_backend_tensor_get(node, rows.ctypes, ctypes.c_size_t(0), size)
+            watch.views.append(rows)
+        return True
+
+    watch.views = []
+    return watch
+
+
 class Context:
     def __init__(self, path, *, threads=1, flash="on", type_k="f16", type_v="f16", **options):
         params = api.llama_context_default_params()
+        if watch := options.pop("watch", None):
+            params.cb_eval = self.watcher = watcher(watch)
         options = {
             "n_ctx": 1024 * options.get("n_seq_max", 1),
             "n_ubatch": 96,
@@ -87,6 +109,10 @@ class Context:
         catching = ctypes.CDLL(None).call_with_failing_new
         catching.argtypes = [ctypes.c_void_p, ctypes.c_void_p, api.llama_batch]
         return self.decode(entries, call=functools.partial(catching, api.llama_decode))[0]
+
+    def views_read(self):
+        views, self.watcher.views = self.watcher.views, []
+        return views
 
     def end(self, seq=0):
         return api.llama_memory_seq_pos_max(self.memory, seq) + 1

@@ -157,12 +157,12 @@ bool PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows
   if (part != Part{} && !restore_) return restore_failed_;
   try {
     if (part == Part{}) {
-      cells_.forget(first, stop);
       if (!restore_ || !restore_->in_first_part()) {
         begin_change();
         restore_.emplace(cache_, labels_, cells_);
         slabs_.keep_freed(true);
       }
+      cells_.forget(first, stop);
     } else if (restore_->in_first_part()) {
       strands_.tidy(false);
     }

@@ -5,6 +5,7 @@
 #include <exception>
 #include <thread>
 
+#include "common/thread_allowance.h"
 #include "common/thread_pool.h"
 #include "tightkv/options.h"
 
@@ -53,8 +54,9 @@ class Team {
   }
 
   void share_tasks() noexcept try {
-    detail::share_with_pool(
-        size_ - 1, [](void* team) noexcept { static_cast<Team*>(team)->take_tasks(); }, this);
+    const int helpers = detail::thread_allowance(size_) - 1;
+    const auto help = [](void* team) noexcept { static_cast<Team*>(team)->take_tasks(); };
+    if (helpers > 0) detail::share_with_pool(helpers, help, this);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The caller does them all.
   }

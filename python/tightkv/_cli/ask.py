@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
-from tightkv._cli._arguments import add_recent, add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import add_model_arguments, add_recent, fraction, positive
 from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_questions
 from tightkv._cli._readers import read_files
 from tightkv._cli._terminal import note

@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightkv._cli._arguments import add_recent, add_model_arguments, count, fraction, positive
+from tightkv._cli._arguments import add_model_arguments, add_recent, count, fraction, positive
 from tightkv._cli._document import read_document
 from tightkv._core import FORMATS
 from tightkv._measure.quality.questions import ANSWER_TOKENS, parse_questions

@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from llama_cpp_plugin.twins import EXACT, SERVING, assert_only_serves, divergence
+from llama_cpp_plugin.twins import EXACT, assert_only_serves, divergence
 from tiny_gguf import words
 
 # The most that the mean KL may be when every full page is encoded.

@@ -88,7 +88,7 @@ def test_llama_bench_names_tightkv_only_if_it_serves(model, flags, ours):
         "tightkv",
         "run",
         *bench,
-        *"-p 8 -n 0 -r 1 -t 1 -o json".split(),
+        *["-p", "8", "-n", "0", "-r", "1", "-t", "1", "-o", "json"],
     ]
     output = subprocess.run(command, env=clean_environment(), capture_output=True, check=True)
     [result] = json.loads(output.stdout)

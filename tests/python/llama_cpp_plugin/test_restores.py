@@ -100,3 +100,16 @@ def test_a_state_with_no_marks_keeps_eight_bits(context):
         state = ours.save(0)
     assert divergence(stock.logits(batch(1, 20)), ours.logits(batch(1, 20))).mean() < 1e-4
     assert ["at least 8 bits" in line for line in ours.lines] == [False, True]
+
+
+def test_a_saved_token_is_labelled_with_its_id_and_position(context):
+    ours, entries = context(plugin=True), batch(0, 200)
+    ours.logits(entries[:-1])
+    ours.move(0, 0, -1, 1000)
+    ours.logits(entries[-1:])
+    # Four parts, each with 12 bytes before its rows. Each of the 8 heads has 16 bits of a label.
+    parts = np.frombuffer(ours.save(0)[-4 * (12 + 200 * 256) :], "<u2").reshape(4, -1)[:, 6:]
+    bits = parts.reshape(4, 200, 2, 64)[..., 4:20].transpose(1, 0, 2, 3).reshape(200, 128) & 1
+    where, rest = np.packbits(bits, axis=1, bitorder="little").view("<u8").T
+    assert (where >> 43).tolist() == [token + 1 for token, _ in entries]
+    assert (rest & 0xFFFFFFFF).tolist() == list(range(1001, 1201))

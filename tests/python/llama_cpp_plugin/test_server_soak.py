@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from llama_cpp_plugin.server import needs_server, text
+from llama_cpp_plugin.server import Server, needs_server, text
 from llama_cpp_plugin.soak import Soak
+from tiny_gguf import words
 
 pytestmark = needs_server
 
@@ -47,3 +48,20 @@ def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_pat
         assert np.mean(saved[-1]) > np.mean(saved[1]) - 0.1 * np.mean(
             soak.periods[1]["resident", None]
         )
+
+
+def test_unrelated_prompts_take_less_than_stock_and_no_more_once_the_prompt_cache_is_full(model):
+    path, count = MODEL or model("wide"), min(REQUESTS // 10, 100)
+    options = "--ctx-size", 4096, "--cache-ram", 24
+    sizes = {}
+    for format in None, *MOST_KL:
+        rng = np.random.default_rng(0)
+        with Server(path, options, format) as server:
+            server.wait_until(server.healthy)
+            sizes[format] = []
+            for _ in range(count):
+                server.call("/completion", {"prompt": words(rng, 500), "n_predict": 2})
+                sizes[format].append(server.resident_bytes())
+    for format in MOST_KL:
+        assert np.less(sizes[format], sizes[None]).all()
+        assert max(sizes[format][-4:]) < max(sizes[format][: count // 2]) + (4 << 20)
