@@ -173,9 +173,9 @@ Buffer* alloc_buffer(ggml::BufferType* type, std::size_t bytes) {
 
 }  // namespace
 
-void watch_buffers(const ggml::Host& found) {
-  watched = &found;
-  stock_alloc = std::exchange(ggml::kAllocBuffer(found.backend_cpu_buffer_type()), alloc_buffer);
+void watch_buffers(const ggml::Host& host) {
+  watched = &host;
+  stock_alloc = std::exchange(ggml::kAllocBuffer(host.backend_cpu_buffer_type()), alloc_buffer);
 }
 
 const CacheBuffer::Member* member_of(const Tensor* tensor) {

@@ -32,7 +32,7 @@ void CellCache::serve(const ModelDescription& model) {
     own.rope = rope;
     tensors.push_back(tensors_[layer]);
   }
-  pages_ = std::make_unique<PagedCells>(options, std::move(tensors), cells_, restored_);
+  pages_ = std::make_unique<PagedCells>(options, tensors, cells_, restored_);
 }
 
 /// The pages lie where the rows must go, so those wait elsewhere meanwhile.

@@ -33,7 +33,7 @@ Cache cache_in(Slabs& slabs, CacheOptions options) {
 
 }  // namespace
 
-PagedCells::PagedCells(const CacheOptions& options, std::vector<LayerRows> tensors,
+PagedCells::PagedCells(const CacheOptions& options, const std::vector<LayerRows>& tensors,
                        CellTable& cells, Restored& restored)
     : cells_(cells),
       restored_(restored),

@@ -25,7 +25,7 @@ class PagedCells {
  public:
   /// Takes the tokens that are in the `tensors`, and then their memory. If it throws, both are as
   /// they were. `options` has no allocator.
-  PagedCells(const CacheOptions& options, std::vector<LayerRows> tensors, CellTable& cells,
+  PagedCells(const CacheOptions& options, const std::vector<LayerRows>& tensors, CellTable& cells,
              Restored& restored);
 
   [[nodiscard]] const Cache& cache() const { return cache_; }
