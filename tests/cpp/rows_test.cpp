@@ -10,7 +10,6 @@
 namespace tightkv::test {
 namespace {
 
-using detail::Precision;
 using detail::Side;
 
 constexpr int kSetAside = 8;
@@ -41,7 +40,7 @@ Saved save(const Cache& cache, const Sequence& sequence, int set_aside = kSetAsi
 
 Sequence restore(const Cache& cache, const Saved& saved, int set_aside = kSetAside) {
   const std::size_t tokens = saved[0].data.size() / saved[0].width;
-  detail::RowImporter importer(cache, tokens, set_aside, Precision::kEightBits);
+  detail::RowImporter importer(cache, tokens, set_aside, detail::Precision::kEightBits);
   for (int side = 0; side < 2; ++side) {
     std::vector<const std::uint16_t*> rows;
     for (std::size_t i = 0; i < tokens; ++i)
