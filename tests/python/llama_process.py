@@ -82,6 +82,7 @@ class Process:
 
     def resident_bytes(self):
         """Anonymous memory alone, as the code and weights that are paged in vary."""
+        assert self.alive(), self.obituary()
         return memory(self.child.pid, "RssAnon") + memory(self.child.pid, "RssShmem")
 
 

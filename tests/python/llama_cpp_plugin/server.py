@@ -1,5 +1,6 @@
 """The real llama-server on loopback, for as long as a `with` block lasts."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -19,6 +20,7 @@ from llama_process import PATIENCE, Process
 from tiny_gguf import VOCABULARY
 
 PROGRAM = os.environ.get("TIGHTKV_LLAMA_SERVER") or shutil.which("llama-server")
+RECENT_PORTS = collections.deque(maxlen=16)
 needs_server = pytest.mark.skipif(
     not PROGRAM, reason="llama-server is not on PATH, and TIGHTKV_LLAMA_SERVER is not set"
 )
@@ -54,11 +56,20 @@ def assert_alike(stock, ours):
     assert found.max() < 3 * EXACT, f"KL is {found.max():.2g} at token {found.argmax()}"
 
 
+def free_port():
+    """None that was given lately, since a server that is still starting has not taken its port."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in RECENT_PORTS:
+            RECENT_PORTS.append(port)
+            return port
+
+
 class Server(Process):
     def __init__(self, model, options, format=None):
         """With no format, it is stock."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         run = [sys.executable, "-m", "tightkv", "run", "--format", format, "--"] if format else []
         address = ["--host", "127.0.0.1", "--port", self.port, "--offline"]
         command = [*run, PROGRAM, "--model", model, *address, *options]
