@@ -68,8 +68,8 @@ if(NOT CMAKE_UNITY_BUILD)
   file(GLOB cold_sources src/storage/container.cpp src/storage/json.cpp src/storage/settings*.cpp
     src/storage/versions.cpp src/storage/prefix/directory*.cpp src/storage/prefix/*store.cpp
     src/storage/prefix/backend_storage.cpp src/storage/save_and_load.cpp src/storage/snapshot_*.cpp
-    src/c_api/options.cpp src/c_api/storage.cpp src/cache/config.cpp src/cache/option_text.cpp src/system/files.cpp
-    src/system/*/files.cpp)
+    src/c_api/options.cpp src/c_api/storage.cpp src/cache/config.cpp src/cache/*option*.cpp
+    src/storage/prefix/named/*.cpp src/system/files.cpp src/system/*/files.cpp)
   set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 endif()
 

@@ -1,7 +1,6 @@
 #include "cache/option_text.h"
 
 #include <charconv>
-#include <cstdlib>
 #include <limits>
 
 #include "common/limits.h"
@@ -28,9 +27,6 @@ const auto& one_of(const Table& table, std::string_view shown, std::string_view 
   }
   refuse(shown, " is \"", text, "\"; use one of ", names_in(table));
 }
-
-/// Whether rounding already costs so much that skipping values adds little to it.
-bool is_coarse(Format format) { return format != Format::kExact && format != Format::kInt8; }
 
 }  // namespace
 
@@ -73,27 +69,6 @@ void set_option(CacheOptions& options, std::string_view name, std::string_view t
                           parse_value(shown, text, layer.*option.member);
                       }
                     });
-}
-
-std::string variable_of(std::string_view name) {
-  std::string variable = "TIGHTKV_";
-  for (const char letter : name)
-    variable += letter == '_' ? letter : static_cast<char>(letter - 'a' + 'A');
-  return variable;
-}
-
-CacheOptions host_options() {
-  CacheOptions options{.layers = {{}}};
-  const LayerOptions& layer = options.layers.front();
-  for (const std::string_view name : kHostOptions) {
-    if (name == "skip_values")
-      options.skip_values =
-          is_coarse(layer.format) && is_coarse(layer.value_format.value_or(layer.format));
-    const std::string variable = variable_of(name);
-    const char* text = std::getenv(variable.c_str());
-    if (text != nullptr && *text != 0) set_option(options, name, text, variable);
-  }
-  return options;
 }
 
 }  // namespace tightkv::detail

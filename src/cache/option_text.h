@@ -1,7 +1,6 @@
 // Options as people type them, in a variable, a flag or a file. This is their only parser.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -50,15 +49,5 @@ void with_option_named(const Table& table, std::string_view name, const Call& ca
 /// Sets an option of the cache, or of all its layers.
 void set_option(CacheOptions& options, std::string_view name, std::string_view text,
                 std::string_view shown);
-
-/// The options that the user of a host, such as llama.cpp, sets through the environment.
-inline constexpr auto kHostOptions =
-    std::to_array<std::string_view>({"format", "value_format", "recent", "skip_values"});
-
-/// "TIGHTKV_FORMAT", for "format".
-std::string variable_of(std::string_view name);
-
-/// What those variables ask for, with one layer of no shape. An empty one counts as unset.
-CacheOptions host_options();
 
 }  // namespace tightkv::detail

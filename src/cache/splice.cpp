@@ -4,6 +4,7 @@
 #include "cache/edits.h"
 #include "cache/state.h"
 #include "common/errors.h"
+#include "lanes/cut.h"
 
 namespace tightkv::detail {
 namespace {
@@ -81,6 +82,32 @@ Sequence splice(const Cache& cache, std::span<const Piece> pieces) {
     }
   }
   return Access::wrap(std::make_unique<SequenceState>(owner, std::move(layers)));
+}
+
+void extend(Sequence& sequence, std::int64_t start, std::span<const Piece> pieces) {
+  const LockedSequence self(sequence);
+  Transaction transaction(self->cache->runtime.pool);
+  for (int index = 0; index < std::ssize(self->layers); ++index) {
+    const LayerRef ref = self->layer(index);
+    if (start < ref.layer.length) cut_tail(transaction, ref, start);
+    transaction.edit(ref.layer);
+    ref.layer.edited = true;
+    for (Lane& lane : ref.layer.lanes)
+      transaction.edit(lane, std::max<std::size_t>(lane.pages.size(), 1) - 1);
+    for (const Piece& piece : pieces) {
+      const Layer& source = Access::state(*piece.sequence).layers[index];
+      check_range_within(source, {piece.start, piece.stop});
+      for (int head = 0; head < ref.config.heads; ++head) {
+        const Lane& from = source.lanes[head];
+        Lane& to = ref.layer.lanes[head];
+        push_range(ref.config, from, {piece.start, piece.stop}, ref.layer.length - piece.start, 0,
+                   to);
+        if (from.attachments[kBalance] != nullptr) to.attachments = from.attachments;
+      }
+      ref.layer.length += piece.stop - piece.start;
+    }
+  }
+  transaction.commit();
 }
 
 void settle(Sequence& sequence) noexcept try {

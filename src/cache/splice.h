@@ -21,6 +21,11 @@ struct Piece {
 /// It goes on learning from its queries where the sequence of its longest piece left off.
 Sequence splice(const Cache& cache, std::span<const Piece> pieces);
 
+/// Gives a sequence the pieces' tokens in place of any from position `start` on, in a time that its
+/// length does not affect. If a piece's lanes have learnt from queries, the sequence goes on from
+/// there. It changes nothing if it throws.
+void extend(Sequence& sequence, std::int64_t start, std::span<const Piece> pieces);
+
 /// Seals and packs what splicing has left open or short, as far as memory allows. It frees more
 /// once the pieces' sequences are gone.
 void settle(Sequence& sequence) noexcept;

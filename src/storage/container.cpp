@@ -211,6 +211,15 @@ std::vector<Extent> ContainerReader::locate(std::span<const TensorType> types) c
   return extents;
 }
 
+void ContainerReader::verify() const {
+  Cursor cursor(*this, 0);
+  for (std::uint64_t offset = 0; offset < checksums_offset_; offset += kSegmentBytes) {
+    std::byte first{};
+    cursor.seek(offset);
+    cursor.read({&first, 1});
+  }
+}
+
 void ContainerReader::Cursor::read(std::span<std::byte> bytes) {
   while (!bytes.empty()) {
     if (offset_ - segment_start_ >= segment_.size()) load_segment();

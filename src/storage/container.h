@@ -88,6 +88,9 @@ class ContainerReader {
   /// The file must have just these tensors, in this order. Throws SnapshotError.
   [[nodiscard]] std::vector<Extent> locate(std::span<const TensorType> types) const;
 
+  /// Checks every checksum, for a reader that uses the source's bytes where they are.
+  void verify() const;
+
   /// Reads on from an offset, and hands out no byte whose checksum has not been verified.
   class Cursor {
    public:

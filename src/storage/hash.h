@@ -3,13 +3,38 @@
 
 #include <array>
 #include <cstddef>
+#include <cstring>
 #include <string>
+#include <string_view>
+#include <type_traits>
 
 #include "tightkv/digest.h"
 
 namespace tightkv::detail {
 
 using Digest = std::array<std::byte, 16>;
+
+struct DigestHash {
+  std::size_t operator()(const Digest& digest) const noexcept {
+    std::size_t hash = 0;
+    std::memcpy(&hash, digest.data(), sizeof(hash));
+    return hash;
+  }
+};
+
+/// Of the values' bytes, one after another.
+template <class... Values>
+Digest digest_of(const Values&... values) {
+  static_assert((std::has_unique_object_representations_v<Values> && ...));
+  std::array<std::byte, (sizeof(Values) + ...)> bytes;
+  std::byte* next = bytes.data();
+  ((std::memcpy(next, &values, sizeof(Values)), next += sizeof(Values)), ...);
+  return digest(bytes);
+}
+
+inline Digest digest_of_text(std::string_view text) {
+  return digest(std::as_bytes(std::span(text)));
+}
 
 std::string to_hex(const Digest& hash);
 

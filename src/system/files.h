@@ -92,6 +92,29 @@ std::optional<FileStatus> status_of(const Path& path);
 /// Its parent exists. It may too.
 void make_private_directory(const Path& path);
 
+/// Whether it exists, and is another user's or lets others change it. False if the system cannot
+/// tell.
+bool others_can_write(const Path& path);
+
+/// Tells a file's contents from all that it had before and will have later. Times are in
+/// nanoseconds since 1970, and `changed` is one that no program can set.
+struct FileVersion {
+  std::uint64_t device;
+  std::uint64_t number;
+  std::uint64_t size;
+  std::int64_t modified;
+  std::int64_t changed;
+
+  bool operator==(const FileVersion&) const = default;
+};
+
+/// Links are followed. None unless it is a regular file, on a system that keeps all of that.
+std::optional<FileVersion> version_of(const Path& path);
+
+/// The regular files that this process has open, that start with `magic` and still have their
+/// names. None if the system cannot tell.
+std::vector<Path> open_files(std::string_view magic);
+
 // The rest is the same on every system.
 
 /// `code` is a value of errno.

@@ -31,6 +31,10 @@ void* publish(const char* name, std::size_t bytes);
 
 long process_id();
 
+/// Has `call` run when the process exits, and before a request to end it that the program does not
+/// handle itself. It may run on any thread. A process has one such call.
+void call_before_ending(void (*call)());
+
 /// True in a child of fork(), which must not wait for threads that it did not inherit.
 bool forked();
 

@@ -1,5 +1,6 @@
-// Each part is a snapshot, whose extra bytes are its label.
+// Each part is a snapshot, whose extra bytes are the SHA-256 of its label.
 #include "storage/prefix/part_storage.h"
+#include "storage/sha256.h"
 #include "storage/snapshot.h"
 
 namespace tightkv::detail {
@@ -57,7 +58,7 @@ class BackendStorage final : public PartStorage {
       for (const Part& part : batch) {
         MemorySink sink;
         write_snapshot(sink, *cache_, settings_, cut_part(sequence, part),
-                       call.prefix->label(part));
+                       sha256(call.prefix->label(part)));
         if (sink.written.size() > room) break;
         room -= sink.written.size();
         values.push_back(std::move(sink.written));
@@ -122,9 +123,12 @@ class BackendStorage final : public PartStorage {
 
   [[nodiscard]] std::shared_ptr<const OwnedContents> parse(const StoreCall& call, const Part& part,
                                                            std::span<const std::byte> value) const {
-    std::vector<std::byte> label;
-    PendingContents pending = read_snapshot(MemorySource(value), *cache_, settings_, label);
-    if (label != call.prefix->label(part) || !holds_part(*cache_, pending, part)) {
+    std::vector<std::byte> extra;
+    PendingContents pending = read_snapshot(MemorySource(value), *cache_, settings_, extra);
+    const std::vector<std::byte> label = call.prefix->label(part);
+    // Entries of earlier releases have the label itself.
+    const bool labelled = std::ranges::equal(extra, sha256(label)) || extra == label;
+    if (!labelled || !holds_part(*cache_, pending, part)) {
       reject("holds other tokens than its key says");
     }
     return std::make_shared<const OwnedContents>(cache_, std::move(pending));

@@ -12,7 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Keys = PrefixBackend::Keys;
-using Bytes = PrefixBackend::Bytes;
 
 /// The first key becomes the most recent.
 void mark_used(const fs::path& directory, const Keys& keys, DirectoryIndex& index) {
@@ -27,7 +26,8 @@ void mark_used(const fs::path& directory, const Keys& keys, DirectoryIndex& inde
 
 /// Making a file may change the directory, and so takes the lock. Filling it, which is slow, does
 /// not.
-void write_entries(const fs::path& directory, const Keys& keys, const std::vector<Bytes>& values) {
+void write_entries(const fs::path& directory, const Keys& keys,
+                   const std::vector<PrefixBackend::Bytes>& values) {
   system::make_directories(directory);
   std::list<system::Replacement> files;
   {
@@ -93,16 +93,16 @@ class Directory final : public PrefixBackend {
     });
   }
 
-  std::vector<std::optional<Bytes>> read(const Keys& keys) override {
+  std::vector<std::optional<PrefixBackend::Bytes>> read(const Keys& keys) override {
     return limit_.run([directory = path_, keys, most = max_bytes_] {
-      std::vector<std::optional<Bytes>> values;
+      std::vector<std::optional<PrefixBackend::Bytes>> values;
       for (const std::string& key : keys)
         values.push_back(read_file(entry_file(directory, key), most));
       return values;
     });
   }
 
-  void write(const Keys& keys, std::vector<Bytes> values) override {
+  void write(const Keys& keys, std::vector<PrefixBackend::Bytes> values) override {
     limit_.run([directory = path_, keys, values = std::move(values), most = max_bytes_,
                 deadline = std::chrono::steady_clock::now() + timeout_] {
       write_entries(directory, keys, values);

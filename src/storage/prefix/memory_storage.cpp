@@ -1,4 +1,3 @@
-#include <cstring>
 #include <list>
 #include <map>
 #include <mutex>
@@ -10,14 +9,6 @@
 
 namespace tightkv::detail {
 namespace {
-
-struct DigestHash {
-  std::size_t operator()(const Digest& digest) const noexcept {
-    std::size_t hash = 0;
-    std::memcpy(&hash, digest.data(), sizeof(hash));
-    return hash;
-  }
-};
 
 class MemoryStorage final : public PartStorage {
  public:

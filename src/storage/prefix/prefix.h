@@ -23,8 +23,8 @@ class Prefix {
 
   [[nodiscard]] std::int64_t length() const { return std::ssize(tokens_); }
 
-  /// Says what a part holds: the key before it, its place, its tokens and the salt. It is stored
-  /// with the part, so that a hit never rests on the key alone.
+  /// Says what a part holds: the key before it, its place, its tokens and the salt. A digest of
+  /// it is stored with the part, so that a hit never rests on the key alone.
   [[nodiscard]] std::vector<std::byte> label(const Part& part) const;
 
   [[nodiscard]] Digest key(const Part& part) const { return hash_(label(part)); }

@@ -108,4 +108,8 @@ void make_private_directory(const Path& path) {
   if (fs::create_directory(path)) fs::permissions(path, fs::perms::owner_all, unsupported);
 }
 
+bool others_can_write(const Path& /*path*/) { return false; }
+std::optional<FileVersion> version_of(const Path& /*path*/) { return std::nullopt; }
+std::vector<Path> open_files(std::string_view /*magic*/) { return {}; }
+
 }  // namespace tightkv::detail::system

@@ -2,6 +2,7 @@
 // fork().
 #include "system/process.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <new>
 
@@ -24,6 +25,7 @@ void prefer_huge_pages(void* /*memory*/, std::size_t /*bytes*/, bool /*huge_page
 
 void* publish(const char* /*name*/, std::size_t /*bytes*/) { return nullptr; }
 long process_id() { return 0; }
+void call_before_ending(void (*call)()) { std::atexit(call); }
 
 std::optional<std::size_t> address_space_limit() { return std::nullopt; }
 

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
@@ -19,6 +20,14 @@ namespace {
 
 /// Android lets an app make a file with no name, but not give it one.
 std::atomic<bool> cannot_name_files{false};
+
+#ifdef __APPLE__
+constexpr auto kModified = &stat::st_mtimespec;
+constexpr auto kChanged = &stat::st_ctimespec;
+#else
+constexpr auto kModified = &stat::st_mtim;
+constexpr auto kChanged = &stat::st_ctim;
+#endif
 
 /// Repeats a call that a signal has interrupted.
 template <class Call>
@@ -212,11 +221,7 @@ std::vector<std::string> list_names(const Path& directory) {
 std::optional<FileStatus> status_of(const Path& path) {
   struct stat status {};
   if (lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-#ifdef __APPLE__
-  const timespec& time = status.st_mtimespec;
-#else
-  const timespec& time = status.st_mtim;
-#endif
+  const timespec& time = status.*kModified;
   const FileTime modified = std::chrono::file_clock::from_sys(
                                 std::chrono::sys_seconds(std::chrono::seconds(time.tv_sec))) +
                             std::chrono::nanoseconds(time.tv_nsec);
@@ -225,6 +230,41 @@ std::optional<FileStatus> status_of(const Path& path) {
 
 void make_private_directory(const Path& path) {
   if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) fail("cannot create", path, errno);
+}
+
+bool others_can_write(const Path& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 && ((status.st_mode & (S_IWGRP | S_IWOTH)) != 0 ||
+                                              (status.st_uid != geteuid() && status.st_uid != 0));
+}
+
+std::optional<FileVersion> version_of(const Path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  const auto nanoseconds = [](const timespec& time) {
+    return std::int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
+  };
+  return FileVersion{static_cast<std::uint64_t>(status.st_dev), status.st_ino,
+                     static_cast<std::uint64_t>(status.st_size), nanoseconds(status.*kModified),
+                     nanoseconds(status.*kChanged)};
+}
+
+/// They are read through the program's own descriptors. Closing another would drop its locks.
+std::vector<Path> open_files(std::string_view magic) {
+  const Path descriptors = "/proc/self/fd";
+  constexpr std::size_t kBlock = 4096;  // As a file that is open for direct reads needs.
+  alignas(kBlock) std::array<char, kBlock> start{};
+  std::vector<Path> files;
+  for (const std::string& number : list_names(descriptors)) {
+    std::error_code closed;
+    Path path = std::filesystem::read_symlink(descriptors / number, closed);
+    const std::optional<FileVersion> version = version_of(descriptors / number);
+    if (!version || version->size < magic.size() || version != version_of(path)) continue;
+    if (pread(std::stoi(number), start.data(), start.size(), 0) >= std::ssize(magic) &&
+        std::string_view(start.data(), magic.size()) == magic)
+      files.push_back(std::move(path));
+  }
+  return files;
 }
 
 }  // namespace tightkv::detail::system

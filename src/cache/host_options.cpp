@@ -1,0 +1,125 @@
+#include "cache/host_options.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+
+#include "cache/option_text.h"
+#include "system/files.h"
+
+namespace tightkv::detail {
+namespace {
+
+struct SizeUnit {
+  std::string_view name;
+  double bytes;
+};
+
+constexpr auto kSizeUnits = std::to_array<SizeUnit>({{"", 1},
+                                                     {"b", 1},
+                                                     {"k", 1e3},
+                                                     {"kb", 1e3},
+                                                     {"m", 1e6},
+                                                     {"mb", 1e6},
+                                                     {"g", 1e9},
+                                                     {"gb", 1e9},
+                                                     {"t", 1e12},
+                                                     {"tb", 1e12},
+                                                     {"kib", 0x1p10},
+                                                     {"mib", 0x1p20},
+                                                     {"gib", 0x1p30},
+                                                     {"tib", 0x1p40}});
+
+/// Below this, it is more likely that a unit was left out.
+constexpr double kSmallestStore = 1e4;
+constexpr double kLargestStore = 1e18;
+
+std::size_t store_size(std::string_view shown, std::string_view text) {
+  // Apple's library cannot yet read a fraction without the locale.
+  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
+  std::string digits(number);
+  const std::size_t point = digits.find('.');
+  if (point != std::string::npos) digits.erase(point, 1);
+  const std::size_t decimals = point != std::string::npos ? digits.size() - point : 0;
+  std::uint64_t whole = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), whole);
+
+  std::string unit;
+  for (const char letter : text.substr(number.size())) {
+    if (letter != ' ')
+      unit += letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  }
+  const auto* found = std::find_if(kSizeUnits.begin(), kSizeUnits.end(),
+                                   [&](const SizeUnit& each) { return each.name == unit; });
+  const bool parsed =
+      error == std::errc{} && end == digits.data() + digits.size() && found != kSizeUnits.end();
+  const double bytes =
+      parsed ? static_cast<double>(whole) * found->bytes / std::pow(10, decimals) : 0;
+  if (bytes < kSmallestStore || bytes > kLargestStore)
+    refuse(shown, " is \"", text, "\"; use a size of 10KB or more, such as 500MB, 1.5GiB or 20GB");
+  return static_cast<std::size_t>(bytes);
+}
+
+std::filesystem::path store_folder(std::string_view shown, std::string_view text) {
+  const auto refuse_as = [&](std::string_view fault) {
+    refuse(shown, " is \"", text, "\", ", fault);
+  };
+  // It is not repeated, as it may hold a password.
+  if (text.find("://") != std::string_view::npos)
+    refuse(shown, " is a URL; name a folder, and fill it with `tightkv store copy`");
+  if (text.empty() || text.find('\0') != std::string_view::npos)
+    refuse(shown, " is no path; name a folder");
+  std::filesystem::path folder(text);
+  if (const char* home = std::getenv("HOME"); home != nullptr && *folder.begin() == "~")
+    folder = home + std::string(text.substr(1));
+  std::error_code error;
+  folder = std::filesystem::absolute(folder, error);
+  const std::filesystem::file_status status = std::filesystem::status(folder, error);
+  if (folder.empty()) refuse_as("but the working folder is gone; give the whole path");
+  if (exists(status) && !is_directory(status)) refuse_as("which is a file; name a folder");
+  if (system::others_can_write(folder))
+    refuse_as(
+        "which other users can write to, and so could change answers; name a folder of your own, "
+        "or run `chmod 700` on it");
+  return folder;
+}
+
+/// Whether rounding already costs so much that skipping values adds little to it.
+bool is_coarse(Format format) { return format != Format::kExact && format != Format::kInt8; }
+
+}  // namespace
+
+void set_host_option(HostOptions& options, std::string_view name, std::string_view text,
+                     std::string_view shown) {
+  if (name == "store") {
+    options.store = store_folder(shown, text);
+  } else if (name == "store_size") {
+    options.store_size = store_size(shown, text);
+  } else {
+    set_option(options.cache, name, text, shown);
+  }
+}
+
+std::string variable_of(std::string_view name) {
+  std::string variable = "TIGHTKV_";
+  for (const char letter : name)
+    variable += letter == '_' ? letter : static_cast<char>(letter - 'a' + 'A');
+  return variable;
+}
+
+HostOptions host_options() {
+  HostOptions options;
+  const LayerOptions& layer = options.cache.layers.front();
+  for (const std::string_view name : kHostOptions) {
+    if (name == "skip_values")
+      options.cache.skip_values =
+          is_coarse(layer.format) && is_coarse(layer.value_format.value_or(layer.format));
+    const std::string variable = variable_of(name);
+    const char* text = std::getenv(variable.c_str());
+    if (text != nullptr && *text != 0) set_host_option(options, name, text, variable);
+  }
+  return options;
+}
+
+}  // namespace tightkv::detail

@@ -1,0 +1,34 @@
+// The options that the user of a host, such as llama.cpp, sets through the environment.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tightkv/options.h"
+
+namespace tightkv::detail {
+
+inline constexpr auto kHostOptions = std::to_array<std::string_view>(
+    {"format", "value_format", "recent", "skip_values", "store", "store_size"});
+
+struct HostOptions {
+  CacheOptions cache{.layers = {{}}};  // With one layer of no shape.
+  std::filesystem::path store{};       // Absolute, or empty for none.
+  std::optional<std::size_t> store_size{};
+};
+
+/// `shown` is the option's name in a refusal.
+void set_host_option(HostOptions& options, std::string_view name, std::string_view text,
+                     std::string_view shown);
+
+/// "TIGHTKV_FORMAT", for "format".
+std::string variable_of(std::string_view name);
+
+/// What those variables ask for. An empty one counts as unset.
+HostOptions host_options();
+
+}  // namespace tightkv::detail
