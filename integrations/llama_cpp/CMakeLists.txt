@@ -14,7 +14,7 @@ if(NOT TIGHTKV_LLAMA_CPP)
   return()
 endif()
 
-file(GLOB plugin_sources CONFIGURE_DEPENDS buffer/*.cpp graph/*.cpp plugin/*.cpp)
+file(GLOB plugin_sources CONFIGURE_DEPENDS buffer/*.cpp graph/*.cpp plugin/*.cpp store/*.cpp)
 add_library(ggml-tightkv MODULE
   ${plugin_sources} host/host.cpp ${executor_source} $<TARGET_OBJECTS:tightkv_core>)
 set_source_files_properties(${executor_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "cache/option_text.h"
+#include "cache/host_options.h"
 #include "formats/format.h"
 #include "formats/page.h"
 #include "tightkv/c_api.h"
@@ -34,11 +34,13 @@ NB_MODULE(_core, module) {
   module.attr("HOST_VARIABLES") = variables;
   module.def(
       "check_option",
-      [](std::string_view name, std::string_view text, std::string_view shown) {
-        tightkv::CacheOptions options{.layers = {{}}};
-        tightkv::detail::set_option(options, name, text, shown);
+      [](std::string_view name, const nanobind::bytes& text, std::string_view shown) {
+        tightkv::detail::HostOptions options;
+        tightkv::detail::set_host_option(options, name, {text.c_str(), text.size()}, shown);
+        const std::string folder = options.store.string();
+        return folder.empty() ? text : nanobind::bytes(folder.data(), folder.size());
       },
-      "Raises ValueError, which calls the option `shown`, unless the text is a value of it.");
+      "The text as any process would take it. Raises ValueError, which calls the option `shown`.");
   tightkv::python::bind_cache(module);
   tightkv::python::bind_ops(module);
   tightkv::python::bind_storage(module);

@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "interpreter.h"
 #include "storage/late_identity.h"
+#include "storage/prefix/directory.h"
 #include "tightkv/digest.h"
 #include "tightkv/prefix_store.h"
 #include "vectors.h"
@@ -205,12 +206,45 @@ void bind_prefix_store(nb::module_& module) {
       });
 }
 
+/// For the commands, which handle the entries of any cache.
+void bind_directory(nb::module_& module) {
+  struct Directory {
+    std::shared_ptr<PrefixBackend> backend;
+  };
+  using Keys = PrefixBackend::Keys;
+  nb::class_<Directory>(module, "Directory")
+      .def("__init__",
+           [](Directory* self, const Path& path) {
+             new (self) Directory{detail::directory_backend(
+                 path, std::numeric_limits<std::size_t>::max(), std::chrono::hours(1))};
+           })
+      .def("read",
+           [](const Directory& self, const Keys& keys) {
+             nb::list values;
+             for (const auto& value : without_lock([&] { return self.backend->read(keys); }))
+               values.append(value ? nb::object(to_python(*value)) : nb::none());
+             return values;
+           })
+      .def("write",
+           [](const Directory& self, const Keys& keys, const std::vector<nb::bytes>& values) {
+             std::vector<Bytes> copies;
+             for (const nb::bytes& value : values)
+               copies.emplace_back(bytes_of(value).begin(), bytes_of(value).end());
+             without_lock([&] { self.backend->write(keys, std::move(copies)); });
+           })
+      .def(
+          "trim",
+          [](const Directory& self, std::size_t bytes) { return self.backend->trim(bytes); },
+          Unlocked());
+}
+
 }  // namespace
 
 void bind_storage(nb::module_& module) {
   bind_errors(module);
   bind_snapshots(module);
   bind_prefix_store(module);
+  bind_directory(module);
 }
 
 }  // namespace tightkv::python

@@ -1,5 +1,6 @@
 """Where the llama.cpp plugin is, and the variables that it reads."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,8 +22,10 @@ def library() -> Path:
 
 
 def check(name: str, text: str, shown: str) -> str:
-    """Returns the text if the plugin would take it for that option, or raises ValueError."""
-    check_option(name, text.encode(errors="backslashreplace").decode().replace("\0", "\\0"), shown)
+    """The text as the plugin would take it in any process, or ValueError."""
+    if name == "store":
+        return os.fsdecode(check_option(name, os.fsencode(text), shown))
+    check_option(name, text.encode(errors="backslashreplace").replace(b"\0", b"\\0"), shown)
     return text
 
 
@@ -38,4 +41,6 @@ def variables_for(given: dict[str, str], environment: Mapping[str, str]) -> dict
         else:
             text = environment.get(variable, "")
             variables[variable] = text and check(name, text, variable)
+    if "store_size" in given and not variables[HOST_VARIABLES["store"]]:
+        raise ValueError("a size is given for the store, but no store; name its folder too")
     return variables

@@ -11,12 +11,22 @@ __all__ = ["enable", "library_path"]
 
 
 def enable(
-    format: str = DEFAULT_FORMAT, *, value_format: str | None = None, recent: int | None = None
+    format: str = DEFAULT_FORMAT,
+    *,
+    value_format: str | None = None,
+    recent: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    store_size: int | str | None = None,
 ) -> None:
     """Serves every llama context made from now on, as by `llama_cpp.Llama(..., flash_attn=True)`.
 
     The settings are those of `tightkv.Cache`. They replace the `TIGHTKV_*` variables of this
     process. A later call changes them for later contexts; earlier ones keep theirs.
+
+    Args:
+        store: A folder in which prompts are kept, so that no later context reads them again.
+            Call this before the model is loaded, or its weights are hashed at every start.
+        store_size: Its bound, in bytes or as in "20GB". By default, a share of the free disk.
     """
     given = {
         "format": _convert.text("format", format),
@@ -25,6 +35,13 @@ def enable(
         else _convert.text("value_format", value_format),
         "recent": None if recent is None else str(_convert.whole("recent", recent, 64)),
     }
+    if store is not None:
+        given["store"] = _convert.path("store", store)
+    if store_size is not None:
+        is_text = isinstance(store_size, str)
+        given["store_size"] = str(
+            store_size if is_text else _convert.whole("store_size", store_size, 64)
+        )
     inherited = {v: os.getenv(v, "") for name, v in HOST_VARIABLES.items() if name not in given}
     variables = _plugin.variables_for(
         {n: text for n, text in given.items() if text is not None}, inherited
@@ -40,12 +57,16 @@ def enable(
     # The wheel holds several copies of libggml. A lookup through libllama finds the one it uses.
     load = llama_cpp.llama_cpp._lib["ggml_backend_load"]
     load.argtypes, load.restype = [ctypes.c_char_p], ctypes.c_void_p
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)  # The plugin sees now whether there is a store.
     if not load(os.fsencode(plugin)):
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
         raise RuntimeError(
             f"llama-cpp-python {llama_cpp.__version__} did not take the plugin, for the reason on "
             "standard error; install a release that tightkv knows, such as 0.3.38"
         )
-    os.environ.update(variables)
 
 
 def library_path() -> Path:

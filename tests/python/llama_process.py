@@ -14,22 +14,24 @@ from pathlib import Path
 WORKER = Path(__file__).with_name("llama_worker.py")
 # Seconds without an answer, after which a child counts as hung.
 PATIENCE = 120
+VARIABLES = [
+    f"TIGHTKV_{name}"
+    for name in ("FORMAT", "VALUE_FORMAT", "RECENT", "SKIP_VALUES", "STORE", "STORE_SIZE")
+]
 
 
 def memory(pid, field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def bytes_read_by(pid):
+    """How many bytes a process has read."""
+    return int(re.search(r"rchar: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
+
+
 def clean_environment():
     """Ours, without anything that configures llama.cpp or the plugin."""
-    settings = (
-        "TIGHTKV_FORMAT",
-        "TIGHTKV_VALUE_FORMAT",
-        "TIGHTKV_RECENT",
-        "TIGHTKV_SKIP_VALUES",
-        "GGML_",
-        "LLAMA_ARG_",
-    )
+    settings = (*VARIABLES, "GGML_", "LLAMA_ARG_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     # Idle threads that spin would starve the other process on a small machine.
     quiet = {

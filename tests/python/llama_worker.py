@@ -11,7 +11,7 @@ import llama_cpp as api
 import numpy as np
 
 import future_ggml
-from llama_process import memory
+from llama_process import VARIABLES, memory
 
 TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
@@ -42,6 +42,10 @@ class Context:
         params = api.llama_context_default_params()
         if watch := options.pop("watch", None):
             params.cb_eval = self.watcher = watcher(watch)
+        model_params = api.llama_model_default_params()
+        for name, value in options.pop("model", {}).items():
+            assert hasattr(model_params, name), name
+            setattr(model_params, name, value)
         options = {
             "n_ctx": 1024 * options.get("n_seq_max", 1),
             "n_ubatch": 96,
@@ -54,7 +58,8 @@ class Context:
         for name, value in options.items():
             assert hasattr(params, name), name
             setattr(params, name, value)
-        self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        self.model = api.llama_model_load_from_file(bytes(path), model_params)
+        self.adapter = None
         assert self.model, f"llama.cpp cannot load {path}"
         self.context = api.llama_init_from_model(self.model, params)
         assert self.context, f"llama.cpp cannot make a context with {options}"
@@ -109,6 +114,40 @@ class Context:
         catching = ctypes.CDLL(None).call_with_failing_new
         catching.argtypes = [ctypes.c_void_p, ctypes.c_void_p, api.llama_batch]
         return self.decode(entries, call=functools.partial(catching, api.llama_decode))[0]
+
+    def decode_image(self, seed, side, seq=0):
+        """So many rows and columns of random embeddings, whose positions suit M-RoPE too."""
+        count, width, start = side * side, api.llama_model_n_embd(self.model), self.end(seq)
+        batch = api.llama_batch_init(4 * count, width, 1)
+        batch.n_tokens = count
+        numbers = np.random.default_rng(seed).standard_normal(count * width)
+        np.ctypeslib.as_array(batch.embd, numbers.shape)[:] = numbers
+        index = np.arange(count)
+        in_grid = api.llama_model_rope_type(self.model) == api.LLAMA_ROPE_TYPE_MROPE
+        sections = [0 * index, index // side, index % side, 0 * index] if in_grid else [index] * 4
+        np.ctypeslib.as_array(batch.pos, (4, count))[:] = start + np.array(sections)
+        for i in range(count):
+            batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, seq, False
+        assert api.llama_decode(self.context, batch) == 0
+        api.llama_batch_free(batch)
+
+    def set_adapter(self, path, scale):
+        """Frees the one before it."""
+        api.llama_set_adapters_lora(self.context, None, 0, None)
+        if self.adapter:
+            api.llama_adapter_lora_free(self.adapter)
+        self.adapter = api.llama_adapter_lora_init(self.model, bytes(path))
+        adapters = (api.llama_adapter_lora_p_ctypes * 1)(self.adapter)
+        assert (
+            api.llama_set_adapters_lora(self.context, adapters, 1, (ctypes.c_float * 1)(scale)) == 0
+        )
+
+    def set_control_vector(self, value):
+        width, layers = api.llama_model_n_embd(self.model), api.llama_model_n_layer(self.model)
+        numbers = (ctypes.c_float * (width * layers))(*[value] * (width * layers))
+        assert (
+            api.llama_set_adapter_cvec(self.context, numbers, len(numbers), width, 1, layers) == 0
+        )
 
     def views_read(self):
         views, self.watcher.views = self.watcher.views, []
@@ -187,6 +226,10 @@ class Context:
 
 class Worker:
     def __init__(self, kind):
+        if backend := os.environ.get("OTHER_BACKEND"):
+            load = api.llama_cpp._lib["ggml_backend_load"]
+            load.restype = ctypes.c_void_p
+            assert load(os.fsencode(backend))
         if kind.startswith("plugin"):
             import tightkv.llama_cpp
 
@@ -201,12 +244,7 @@ class Worker:
 
     def open(self, path, settings, options):
         """The plugin reads `settings` from the environment whenever llama.cpp makes a cache."""
-        for name in (
-            "TIGHTKV_FORMAT",
-            "TIGHTKV_VALUE_FORMAT",
-            "TIGHTKV_RECENT",
-            "TIGHTKV_SKIP_VALUES",
-        ):
+        for name in VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(settings)
         self.contexts.append(Context(path, **options))

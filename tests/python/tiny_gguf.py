@@ -61,10 +61,10 @@ class Model:
             self.random("output.weight", *shape)
         return [f"blk.{layer}." for layer in range(layers)]
 
-    def attention(self, layer, *, query_norm=None):
+    def attention(self, layer, *, query_norm=None, gated=False):
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         self.norms(layer + "attn_norm")
-        self.random(layer + "attn_q.weight", queries, self.width, gain=SHARPNESS)
+        self.random(layer + "attn_q.weight", queries * (1 + gated), self.width, gain=SHARPNESS)
         self.random(layer + "attn_k.weight", keys, self.width)
         self.random(layer + "attn_v.weight", keys, self.width)
         self.random(layer + "attn_output.weight", self.width, queries)
@@ -72,8 +72,8 @@ class Model:
             self.constant(layer + "attn_q_norm.weight", self.head_dim, query_norm)
             self.constant(layer + "attn_k_norm.weight", self.head_dim)
 
-    def feed_forward(self, layer, *, gated=True):
-        self.norms(layer + "ffn_norm")
+    def feed_forward(self, layer, *, gated=True, norm="ffn_norm"):
+        self.norms(layer + norm)
         for name in ["gate", "up"] if gated else ["up"]:
             self.random(f"{layer}ffn_{name}.weight", HIDDEN, self.width)
         self.random(layer + "ffn_down.weight", self.width, HIDDEN, gain=0.5)
@@ -182,12 +182,12 @@ def lfm2(model):
         model.feed_forward(layer)
 
 
-def gemma4(model):
+def gemma4(model, per_layer=0):
     """Windows in the even layers. Layers 4 and 5 write nothing, and read the caches of 2 and 3."""
     model.writer.add_sliding_window(WINDOW)
     model.writer.add_sliding_window_pattern([True, False] * 3)
     model.writer.add_shared_kv_layers(2)
-    model.writer.add_embedding_length_per_layer_input(0)
+    model.writer.add_embedding_length_per_layer_input(per_layer)
     model.writer.add_key_length_swa(HEAD_DIM)
     model.writer.add_value_length_swa(HEAD_DIM)
     model.constant("rope_freqs.weight", HEAD_DIM // 2)
@@ -195,6 +195,88 @@ def gemma4(model):
         model.attention(layer, query_norm=SHARPNESS / np.sqrt(HEAD_DIM))  # It scales no logit.
         model.feed_forward(layer)
         model.gemma_norms(layer)
+
+
+def gemma4_per_layer(model):
+    """Each layer also has an embedding of its own, as in Gemma 4's small models."""
+    size, layers = 32, 6
+    gemma4(model, per_layer=size)
+    model.random("per_layer_token_embd.weight", len(VOCABULARY), size * layers)
+    model.random("per_layer_model_proj.weight", size * layers, model.width)
+    model.constant("per_layer_proj_norm.weight", size)
+    for layer in range(layers):
+        model.random(f"blk.{layer}.inp_gate.weight", size, model.width)
+        model.random(f"blk.{layer}.proj.weight", model.width, size)
+        model.constant(f"blk.{layer}.post_norm.weight", model.width, 0.2)
+
+
+def qwen3moe(model):
+    """Experts with normalized weights."""
+    experts = 2
+    model.writer.add_expert_count(experts)
+    model.writer.add_expert_used_count(experts)
+    model.writer.add_expert_feed_forward_length(HIDDEN)
+    for layer in model.start(2):
+        model.attention(layer, query_norm=SHARPNESS)
+        model.norms(layer + "ffn_norm")
+        model.random(layer + "ffn_gate_inp.weight", experts, model.width)
+        for name in "gate", "up":
+            model.random(f"{layer}ffn_{name}_exps.weight", experts, HIDDEN, model.width)
+        model.random(layer + "ffn_down_exps.weight", experts, model.width, HIDDEN, gain=0.5)
+
+
+def qwen2vl(model):
+    """M-RoPE: a token has a row and a column as well as a position."""
+    model.width = model.heads * HEAD_DIM
+    model.writer.add_rope_dimension_sections([8, 12, 12, 0])
+    llama(model)
+
+
+def mamba(model):
+    """Recurrent layers alone."""
+    inner, state, rank = 2 * model.width, 16, 8
+    model.writer.add_ssm_conv_kernel(4)
+    model.writer.add_ssm_inner_size(inner)
+    model.writer.add_ssm_state_size(state)
+    model.writer.add_ssm_time_step_rank(rank)
+    for layer in model.start(2):
+        model.norms(layer + "attn_norm")
+        model.random(layer + "ssm_in.weight", 2 * inner, model.width)
+        model.random(layer + "ssm_conv1d.weight", inner, 4, dtype=np.float32)
+        model.constant(layer + "ssm_conv1d.bias", inner, 0)
+        model.random(layer + "ssm_x.weight", rank + 2 * state, inner)
+        model.random(layer + "ssm_dt.weight", inner, rank)
+        model.constant(layer + "ssm_dt.bias", inner, -2)
+        model.constant(layer + "ssm_a", (inner, state), -0.02)
+        model.constant(layer + "ssm_d", inner)
+        model.random(layer + "ssm_out.weight", model.width, inner)
+
+
+def qwen35(model):
+    """A hybrid: gated delta rules in layers 0 and 2, and gated attention in 1 and 3."""
+    size, heads = 64, 2
+    model.writer.add_rope_dimension_sections([8, 12, 12, 0])
+    model.writer.add_full_attention_interval(2)
+    model.writer.add_ssm_conv_kernel(4)
+    model.writer.add_ssm_inner_size(size * heads)
+    model.writer.add_ssm_state_size(size)
+    model.writer.add_ssm_time_step_rank(heads)
+    model.writer.add_ssm_group_count(heads)
+    layers = model.start(4)
+    for recurrent, attending in zip(layers[::2], layers[1::2], strict=True):
+        model.norms(recurrent + "attn_norm")
+        model.random(recurrent + "attn_qkv.weight", 3 * size * heads, model.width)
+        model.random(recurrent + "attn_gate.weight", size * heads, model.width)
+        model.random(recurrent + "ssm_conv1d.weight", 3 * size * heads, 4, dtype=np.float32)
+        model.constant(recurrent + "ssm_dt.bias", heads, 0)
+        model.constant(recurrent + "ssm_a", heads, -0.02)
+        model.random(recurrent + "ssm_beta.weight", heads, model.width)
+        model.random(recurrent + "ssm_alpha.weight", heads, model.width)
+        model.constant(recurrent + "ssm_norm.weight", size)
+        model.random(recurrent + "ssm_out.weight", model.width, size * heads)
+        model.attention(attending, query_norm=SHARPNESS, gated=True)
+    for layer in layers:
+        model.feed_forward(layer, norm="post_attention_norm")
 
 
 def mpt(model):
@@ -244,6 +326,11 @@ MODELS = {
     "gpt-oss": ("gpt-oss", gpt_oss),
     "lfm2": ("lfm2", lfm2),
     "gemma4": ("gemma4", gemma4),
+    "gemma4-per-layer": ("gemma4", gemma4_per_layer),
+    "qwen3moe": ("qwen3moe", qwen3moe),
+    "qwen2vl": ("qwen2vl", qwen2vl),
+    "mamba": ("mamba", mamba),
+    "qwen35": ("qwen35", qwen35),
     "mpt": ("mpt", mpt),
     "deepseek2": ("deepseek2", deepseek2),
 }
@@ -260,6 +347,22 @@ def write(name, path):
     kinds = gguf.TokenType
     writer.add_token_types([kinds.CONTROL if t in SPECIAL else kinds.NORMAL for t in VOCABULARY])
     build(Model(writer, np.random.default_rng(0)))
+    return _finished(writer, path)
+
+
+def write_adapter(path, seed=0):
+    """A LoRA for the first layer of "llama"."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8)
+    model = Model(writer, np.random.default_rng(seed))
+    model.random("blk.0.ffn_down.weight.lora_a", 8, HIDDEN)
+    model.random("blk.0.ffn_down.weight.lora_b", model.width, 8)
+    return _finished(writer, path)
+
+
+def _finished(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cache/option_text.h"
+#include "cache/host_options.h"
 #include "common/errors.h"
 #include "formats/format.h"
 #include "plugin/messages.h"
@@ -42,7 +42,7 @@ CacheBuffer::CacheBuffer(const ggml::Host& host) : host_(host), type_{.owner = t
   ggml::kBufferTypeName(type()) = name_of;
   host.layout.is_host(type()) = [](ggml::BufferType* own) { return of(own)->stock_.load(); };
   try {
-    settings_ = detail::host_options();
+    settings_ = detail::host_options().cache;
   } catch (const std::invalid_argument& refusal) {
     refusal_ = refusal.what();
     stock_ = true;

@@ -54,6 +54,8 @@ class CacheBuffer {
 
   void clear(std::byte value) noexcept;
 
+  [[nodiscard]] const CacheOptions& settings() const { return settings_; }
+
   /// Prints what is news, and brings the status up to date.
   void announce() noexcept;
 

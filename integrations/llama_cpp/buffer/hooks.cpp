@@ -6,6 +6,7 @@
 
 #include "common/executor.h"
 #include "plugin/messages.h"
+#include "store/buffer_watch.h"
 
 namespace tightkv::llama {
 namespace {
@@ -149,6 +150,7 @@ void take_over(Buffer* buffer) {
   watched->layout.copy_tensor(buffer) = copy_tensor;
   watched->layout.clear(buffer) = clear;
   watched->layout.buffer_type(buffer) = owner.release()->type();
+  watch_new_buffer(buffer);
 }
 
 ggml::Status init_first_tensor(Buffer* buffer, Tensor* tensor) try {

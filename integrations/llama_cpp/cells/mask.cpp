@@ -1,30 +1,79 @@
 #include "cells/mask.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 
 #include "common/errors.h"
+#include "formats/dtype.h"
 
 namespace tightkv::llama {
 namespace {
 
+constexpr int kHeld = -1;
+
+/// The cells of a cache that is served.
+struct ServedCells {
+  [[nodiscard]] bool holds_token(Cell cell) const {
+    return cell >= 0 && cell < table.size() && table[cell].stamp != kEmpty;
+  }
+
+  [[nodiscard]] int row_of(Cell cell) const {
+    return holds_token(cell) && table[cell].home == nullptr ? table[cell].index : kHeld;
+  }
+
+  void check_seen(Cell cell) const {
+    if (!holds_token(cell)) {
+      detail::refuse("a query attends to cell ", cell,
+                     ", which holds no token; clear the sequence, and read its text again");
+    }
+    if (table[cell].unshifted) {
+      detail::refuse("a query attends to cell ", cell,
+                     ", whose shift has failed; free some memory, and decode again");
+    }
+  }
+
+  const CellTable& table;
+};
+
+/// Cells of which nothing is known but those that a batch writes.
+class WrittenCells {
+ public:
+  explicit WrittenCells(std::span<const std::int64_t> written) {
+    for (int row = 0; row < std::ssize(written); ++row) rows_.emplace_back(written[row], row);
+    std::sort(rows_.begin(), rows_.end());
+  }
+
+  [[nodiscard]] int row_of(Cell cell) const {
+    if (cell < rows_.front().first || cell > rows_.back().first) return kHeld;
+    const auto found = std::lower_bound(rows_.begin(), rows_.end(), std::pair(cell, 0));
+    return found->first == cell ? found->second : kHeld;
+  }
+
+  void check_seen(Cell /*cell*/) const {}
+
+ private:
+  std::vector<std::pair<Cell, int>> rows_;
+};
+
 /// Finds the runs of one mask, whose entries have the bits of `Word`. A query is compared with the
 /// last one of a run, so a long prompt costs little more than reading its mask.
-template <class Word>
+template <class Word, class Cells>
 class RunFinder {
  public:
-  RunFinder(const Mask& mask, const CellTable& cells, std::vector<Run>& runs)
+  RunFinder(const Mask& mask, const Cells& cells, std::vector<Run>& runs)
       : mask_(mask), cells_(cells), runs_(runs) {
     for (int column = 0; column < mask.columns; ++column) {
-      if (is_new(mask.cell(column)))
-        new_columns_.emplace_back(cells[mask.cell(column)].index, column);
+      if (const int row = cells.row_of(mask.cell(column)); row != kHeld)
+        new_columns_.emplace_back(row, column);
     }
     std::sort(new_columns_.begin(), new_columns_.end(), std::greater());
   }
 
   void find(int first_query) {
     for (int row = 0; row < mask_.queries; ++row) {
+      if (mask_.wanted != nullptr && mask_.wanted[row] == 0) continue;
       const auto* entries = reinterpret_cast<const Word*>(mask_.data + row * mask_.row_bytes);
       const int witness = newest_column(entries);
       auto end = std::find_if(ends_.rbegin(), ends_.rend(), [&](const End& last) {
@@ -52,15 +101,10 @@ class RunFinder {
                   // that too.
   };
 
-  static bool sees(Word entry) {
-    if (entry == kHidden || (entry & kMagnitude) == 0) return entry != kHidden;
+  [[nodiscard]] bool sees(Word entry) const {
+    if (entry == kHidden || (entry & kMagnitude) == 0 || mask_.biased) return entry != kHidden;
     throw Unservable("the attention mask adds a bias, such as ALiBi's",
                      "use a model with rotary positions");
-  }
-
-  [[nodiscard]] bool in_table(Cell cell) const { return cell >= 0 && cell < cells_.size(); }
-  [[nodiscard]] bool is_new(Cell cell) const {
-    return in_table(cell) && cells_[cell].home == nullptr && cells_[cell].stamp != kEmpty;
   }
 
   [[nodiscard]] int newest_column(const Word* entries) const {
@@ -84,8 +128,8 @@ class RunFinder {
           continue;
         const Cell cell = mask_.cell(column);
         const bool gained = sees(entries[column]);
-        if (is_new(cell)) {
-          (gained ? gained_ : lost_rows_).push_back(cells_[cell].index);
+        if (const int row = cells_.row_of(cell); row != kHeld) {
+          (gained ? gained_ : lost_rows_).push_back(row);
         } else if (gained) {
           return false;
         } else {
@@ -130,23 +174,16 @@ class RunFinder {
     for (int column = 0; column < mask_.columns; ++column) {
       if (!sees(entries[column])) continue;
       const Cell cell = mask_.cell(column);
-      if (!in_table(cell) || cells_[cell].stamp == kEmpty) {
-        detail::refuse("a query attends to cell ", cell,
-                       ", which holds no token; clear the sequence, and read its text again");
-      }
-      if (cells_[cell].unshifted) {
-        detail::refuse("a query attends to cell ", cell,
-                       ", whose shift has failed; free some memory, and decode again");
-      }
-      cells_[cell].home != nullptr ? run.held.push_back(cell)
-                                   : run.rows.push_back(cells_[cell].index);
+      cells_.check_seen(cell);
+      const int row = cells_.row_of(cell);
+      row == kHeld ? run.held.push_back(cell) : run.rows.push_back(row);
     }
     std::sort(run.rows.begin(), run.rows.end());
     run.sights.push_back({0, std::ssize(run.held) + std::ssize(run.rows) - 1});
   }
 
   const Mask& mask_;
-  const CellTable& cells_;
+  const Cells& cells_;
   std::vector<Run>& runs_;
   std::vector<std::pair<int, int>>
       new_columns_;        // Rows of the batch, the last first, and their columns.
@@ -156,20 +193,47 @@ class RunFinder {
   std::vector<Cell> lost_cells_;
 };
 
-}  // namespace
-
-std::vector<Run> find_runs(std::span<const Mask> masks, const CellTable& cells) {
+template <class Cells>
+std::vector<Run> runs_among(std::span<const Mask> masks, const Cells& cells) {
   std::vector<Run> runs;
   int first_query = 0;
   for (const Mask& mask : masks) {
     if (mask.dtype == DType::kFloat32) {
-      RunFinder<std::uint32_t>(mask, cells, runs).find(first_query);
+      RunFinder<std::uint32_t, Cells>(mask, cells, runs).find(first_query);
     } else {
-      RunFinder<std::uint16_t>(mask, cells, runs).find(first_query);
+      RunFinder<std::uint16_t, Cells>(mask, cells, runs).find(first_query);
     }
     first_query += mask.queries;
   }
   return runs;
+}
+
+}  // namespace
+
+std::vector<Run> find_runs(std::span<const Mask> masks, const CellTable& cells) {
+  return runs_among(masks, ServedCells{cells});
+}
+
+std::vector<Run> find_runs(std::span<const Mask> masks, std::span<const std::int64_t> written) {
+  return runs_among(masks, WrittenCells(written));
+}
+
+std::vector<double> biases_of(std::span<const Mask> masks) {
+  std::vector<double> sums;
+  for (const Mask& mask : masks) {
+    for (int query = 0; query < mask.queries; ++query) {
+      const std::byte* row = mask.data + query * mask.row_bytes;
+      double& sum = sums.emplace_back();
+      for (int column = 0; mask.biased && column < mask.columns; ++column) {
+        const float entry =
+            mask.dtype == DType::kFloat32
+                ? reinterpret_cast<const float*>(row)[column]
+                : detail::from_float16(reinterpret_cast<const std::uint16_t*>(row)[column]);
+        if (std::isfinite(entry)) sum += entry;
+      }
+    }
+  }
+  return sums;
 }
 
 }  // namespace tightkv::llama

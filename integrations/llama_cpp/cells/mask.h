@@ -20,6 +20,9 @@ struct Mask {
   Cell first_cell = 0;          // That of column 0, or the one that `cells` counts from.
   const Cell* cells = nullptr;  // [columns], if the columns are not consecutive cells.
 
+  bool biased = false;  // Whether a seen entry may be other than 0, as under ALiBi.
+  const std::uint8_t* wanted = nullptr;  // [queries], if only some are to be answered.
+
   [[nodiscard]] Cell cell(int column) const {
     return first_cell + (cells != nullptr ? cells[column] : column);
   }
@@ -44,5 +47,11 @@ struct Run {
 /// Groups the queries of the masks, taken in order, into runs. A cell that holds a token and has no
 /// home is one of the batch's own. Throws Unservable.
 std::vector<Run> find_runs(std::span<const Mask> masks, const CellTable& cells);
+
+/// The same for any cache, whose batch has `written` these cells, one for each of its rows.
+std::vector<Run> find_runs(std::span<const Mask> masks, std::span<const std::int64_t> written);
+
+/// For each query, the sum of the entries that it sees.
+std::vector<double> biases_of(std::span<const Mask> masks);
 
 }  // namespace tightkv::llama

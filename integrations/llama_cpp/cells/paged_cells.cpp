@@ -1,6 +1,7 @@
 #include "cells/paged_cells.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -42,7 +43,8 @@ PagedCells::PagedCells(const CacheOptions& options, const std::vector<LayerRows>
       strands_(cache_, cells),
       labels_(cache_),
       reader_(cache_, cells, strands_, labels_),
-      staging_(cache_) {
+      staging_(cache_),
+      excerpts_(cache_) {
   detail::allow_discarding(cache_);
   take_tokens(tensors);
   slabs_.take_ranges();
@@ -99,7 +101,9 @@ Batch& PagedCells::begin_batch(std::span<const NewToken> tokens) {
   return batch_.emplace(tokens, cache_, cells_, strands_, staging_);
 }
 
-void PagedCells::stage(Part part, const Tensor& rows) { staging_.add(part, rows); }
+void PagedCells::stage(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted) {
+  staging_.add(part, rows, wanted);
+}
 
 void PagedCells::end_piece() {
   if (!batch_) return;
@@ -176,6 +180,48 @@ bool PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows
     restore_failed_ = true;
     throw;
   }
+}
+
+std::optional<detail::Piece> PagedCells::piece_of(std::span<const Cell> cells) {
+  end_batch();
+  const CellState& last = cells_[cells.back()];
+  const std::int64_t start = last.index + 1 - std::ssize(cells);
+  if (last.home == nullptr || start < 0) return std::nullopt;
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    const Entry& entry = last.home->entries[start + i];
+    if (entry.cell != cells[i] || !cells_.live(entry) || cells_[entry.cell].not_finite)
+      return std::nullopt;
+  }
+  return detail::Piece{&last.home->sequence, start, last.index + 1};
+}
+
+void PagedCells::append(std::span<const Cell> held, std::span<const NewToken> tokens,
+                        std::vector<detail::Piece> pieces, int again) {
+  begin_change();
+  for (const NewToken& token : tokens) cells_.forget(token.cell, token.cell + 1);
+  for (const NewToken& token : tokens) cells_.reserve(token.cell);
+  const auto is_sound = [&](Cell cell) {
+    return cells_[cell].home != nullptr && !cells_[cell].unshifted && !cells_[cell].not_finite;
+  };
+  if (!std::all_of(held.begin(), held.end(), is_sound))
+    throw std::runtime_error("the tokens before them are lost");
+  strands_.tidy(false);
+  Run run;
+  run.held.assign(held.begin(), held.end());
+  Strand& strand =
+      *plan_append(std::move(run), cells_.stream_of(tokens.front().cell), strands_, cells_).strand;
+  strand.in_use = false;
+  strand.entries.reserve(std::bit_ceil(strand.entries.size() + tokens.size()));
+  const bool replaces = std::ranges::equal(held.last(again), std::span(strand.entries).last(again),
+                                           {}, {}, &Entry::cell);
+  if (!replaces) pieces.front().start += again;
+  detail::extend(strand.sequence, strand.size() - (replaces ? again : 0), pieces);
+  for (const auto& [cell, token] : tokens) {
+    strand.entries.push_back({cell, cells_.fill(cell, token).stamp});
+    cells_.set_home(cell, &strand, strand.size() - 1);
+  }
+  strand.unsettled = true;
+  strands_.settle();
 }
 
 void PagedCells::copy_stream(int from, int to) {

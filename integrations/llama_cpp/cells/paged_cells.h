@@ -10,6 +10,7 @@
 #include "cells/restore.h"
 #include "cells/row_reader.h"
 #include "cells/slabs.h"
+#include "storage/prefix/excerpt.h"
 
 namespace tightkv::llama {
 
@@ -33,7 +34,7 @@ class PagedCells {
   Batch& begin_batch(std::span<const NewToken> tokens);
   /// Null unless one is in hand.
   [[nodiscard]] Batch* batch() { return batch_ ? &*batch_ : nullptr; }
-  void stage(Part part, const Tensor& rows);
+  void stage(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted = {});
 
   /// Follows each piece of a graph, and ends the batch unless a later piece has more of it.
   void end_piece();
@@ -48,6 +49,18 @@ class PagedCells {
   /// Returns false, and does nothing, if the write is no part of a restore. If it throws, the
   /// restore's cells stay empty, and its other writes are ignored.
   bool restore(Part part, Cell first, Cell stop, const std::byte* rows);
+
+  [[nodiscard]] const detail::Excerpts& excerpts() const { return excerpts_; }
+
+  /// Where the cells' tokens lie side by side in a sequence, if they do and are all finite. It
+  /// holds until the next call that changes anything.
+  std::optional<detail::Piece> piece_of(std::span<const Cell> cells);
+
+  /// Gives cells the tokens of the `pieces`, as the sequel of those that are `held`, which are in
+  /// order. The pieces start with so many of those `again`, so that no page is left in two halves.
+  /// If it throws, the cells are empty.
+  void append(std::span<const Cell> held, std::span<const NewToken> tokens,
+              std::vector<detail::Piece> pieces, int again);
 
   /// If it throws, the stream `to` is left empty.
   void copy_stream(int from, int to);
@@ -70,6 +83,7 @@ class PagedCells {
   Labels labels_;
   RowReader reader_;
   Staging staging_;
+  detail::Excerpts excerpts_;
   std::optional<Batch> batch_;
   std::optional<Restore> restore_;
   bool restore_failed_ = false;

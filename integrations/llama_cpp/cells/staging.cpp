@@ -7,12 +7,13 @@
 
 namespace tightkv::llama {
 
-void Staging::add(Part part, const Tensor& rows) {
+void Staging::add(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted) {
   std::vector<float> copy = std::exchange(unused_[part.side], {});
   copy.clear();
   const std::int64_t size = rows.shape[2];
   copy.reserve(rows.shape[0] * size);
   for (std::int64_t token = 0; token < rows.shape[0]; ++token) {
+    if (!wanted.empty() && wanted[token] == 0) continue;
     const std::byte* row = detail::row_of(rows, token, 0);
     if (rows.dtype == DType::kFloat32) {
       const auto* floats = reinterpret_cast<const float*>(row);

@@ -14,8 +14,9 @@ class Staging {
  public:
   explicit Staging(const Cache& cache) : cache_(cache), parts_(2 * cache.options().layers.size()) {}
 
-  /// `rows` is [tokens, 1, heads * dim], in float32 or float16.
-  void add(Part part, const Tensor& rows);
+  /// `rows` is [tokens, 1, heads * dim], in float32 or float16. If there are flags, only the tokens
+  /// that are `wanted` count.
+  void add(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted);
 
   [[nodiscard]] bool has(Part part) const { return !parts_[number_of(cache_, part)].empty(); }
 

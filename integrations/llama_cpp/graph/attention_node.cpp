@@ -24,6 +24,10 @@ std::size_t stream_of(const ggml::Tensor& view) {
   return view.view_offs / ggml::root_of(view).nb[2];
 }
 
+Cell first_cell_of(const ggml::Tensor& keys, std::int64_t stream) {
+  return static_cast<Cell>((stream_of(keys) + stream) * ggml::root_of(keys).ne[1]);
+}
+
 template <class Values>
 bool all_zero(const Values& values, std::size_t from) {
   return std::all_of(values.begin() + from, values.end(), [](const auto& value) { return !value; });
@@ -44,7 +48,7 @@ const ggml::Tensor& before_computing(const ggml::Tensor& tensor, const ggml::Hos
 
 }  // namespace
 
-AttentionNode::AttentionNode(const ggml::Tensor& node) : node_(&node) {
+AttentionNode::AttentionNode(const ggml::Tensor& node, Wanted wanted) : node_(&node) {
   const ggml::Tensor& q = *node.src[ggml::kQ];
   const ggml::Tensor& k = *node.src[ggml::kK];
   const ggml::Tensor& v = *node.src[ggml::kV];
@@ -70,6 +74,8 @@ AttentionNode::AttentionNode(const ggml::Tensor& node) : node_(&node) {
              (q.ne[3] == 1 || q.nb[3] == q.ne[1] * query_bytes) &&
              (k.ne[3] == q.ne[3] || k.ne[3] == 1),
          "their queries have an unknown layout");
+  // Layers that write no cache may have only the queries of the outputs.
+  if (std::ssize(wanted) == q.ne[1] * q.ne[3]) wanted_ = wanted;
   const auto floats = [](std::size_t bytes) {
     return static_cast<std::int64_t>(bytes / sizeof(float));
   };
@@ -90,11 +96,6 @@ AttentionNode::AttentionNode(const ggml::Tensor& node) : node_(&node) {
   }
 }
 
-Cell AttentionNode::first_cell(std::int64_t stream) const {
-  const ggml::Tensor& k = *node_->src[ggml::kK];
-  return static_cast<Cell>((stream_of(k) + stream) * ggml::root_of(k).ne[1]);
-}
-
 std::vector<Mask> AttentionNode::masks(const ggml::Host& host,
                                        std::span<ggml::Tensor* const> nodes) const {
   const ggml::Tensor& q = *node_->src[ggml::kQ];
@@ -107,29 +108,17 @@ std::vector<Mask> AttentionNode::masks(const ggml::Host& host,
                           : lists->op == host.ops.none && lists->type == ggml::kInt32 &&
                                 lists->ne[0] == all.ne[0] && lists->ne[1] == q.ne[3],
          "the model computes which tokens it attends to");
-  const auto at = [](const ggml::Tensor& tensor, std::size_t offset) {
-    return static_cast<const std::byte*>(tensor.data) + offset;
-  };
-  std::vector<Mask> masks;
-  for (std::int64_t slice = 0; slice < q.ne[3]; ++slice) {
-    masks.push_back({
-        .data = at(all, slice % all.ne[3] * all.nb[3]),
-        .dtype = all.type == ggml::kFloat16 ? DType::kFloat16 : DType::kFloat32,
-        .row_bytes = all.nb[1],
-        .queries = static_cast<int>(q.ne[1]),
-        .columns = static_cast<int>(all.ne[0]),
-        .first_cell = first_cell(slice % k.ne[3]),
-        .cells = lists != nullptr ? reinterpret_cast<const Cell*>(at(*lists, slice * lists->nb[1]))
-                                  : nullptr,
-    });
-  }
+  std::vector<Mask> masks = masks_of(all, k, lists, q.ne[1], q.ne[3]);
+  for (std::size_t slice = 0; slice < masks.size() && !wanted_.empty(); ++slice)
+    masks[slice].wanted = wanted_.data() + slice * q.ne[1];
   return masks;
 }
 
 void AttentionNode::forget_unused_cells(CellCache& cache) const {
   const ggml::Tensor& k = *node_->src[ggml::kK];
   for (std::int64_t stream = 0; stream < k.ne[3]; ++stream) {
-    cache.drop_unused(first_cell(stream) + static_cast<Cell>(k.ne[1]), first_cell(stream + 1));
+    cache.drop_unused(first_cell_of(k, stream) + static_cast<Cell>(k.ne[1]),
+                      first_cell_of(k, stream + 1));
   }
 }
 
@@ -137,6 +126,27 @@ void AttentionNode::attend(CellCache& cache, MaskId mask_id, int threads) const 
   AttendOptions options = options_;
   options.threads = threads;
   cache.pages()->batch()->attend(cache.paged_layer(layer_), mask_id, q_, out_, options);
+}
+
+std::vector<Mask> masks_of(const ggml::Tensor& mask, const ggml::Tensor& keys,
+                           const ggml::Tensor* lists, std::int64_t queries, std::int64_t slices) {
+  const auto at = [](const ggml::Tensor& tensor, std::size_t offset) {
+    return static_cast<const std::byte*>(tensor.data) + offset;
+  };
+  std::vector<Mask> masks;
+  for (std::int64_t slice = 0; slice < slices; ++slice) {
+    masks.push_back({
+        .data = at(mask, slice % mask.ne[3] * mask.nb[3]),
+        .dtype = mask.type == ggml::kFloat16 ? DType::kFloat16 : DType::kFloat32,
+        .row_bytes = mask.nb[1],
+        .queries = static_cast<int>(queries),
+        .columns = static_cast<int>(mask.ne[0]),
+        .first_cell = first_cell_of(keys, slice % keys.ne[3]),
+        .cells = lists != nullptr ? reinterpret_cast<const Cell*>(at(*lists, slice * lists->nb[1]))
+                                  : nullptr,
+    });
+  }
+  return masks;
 }
 
 }  // namespace tightkv::llama

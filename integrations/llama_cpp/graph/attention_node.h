@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cells/cell_cache.h"
-#include "host/host.h"
+#include "graph/inputs.h"
 
 namespace tightkv::llama {
 
@@ -12,7 +12,7 @@ namespace tightkv::llama {
 class AttentionNode {
  public:
   /// Throws Unservable.
-  explicit AttentionNode(const ggml::Tensor& node);
+  explicit AttentionNode(const ggml::Tensor& node, Wanted wanted = {});
 
   [[nodiscard]] int layer() const { return layer_; }
   [[nodiscard]] const LayerShape& shape() const { return shape_; }
@@ -29,14 +29,18 @@ class AttentionNode {
   void attend(CellCache& cache, MaskId mask_id, int threads) const;
 
  private:
-  [[nodiscard]] Cell first_cell(std::int64_t stream) const;
-
   const ggml::Tensor* node_;
+  Wanted wanted_;
   int layer_ = 0;
   LayerShape shape_;
   Tensor q_;
   MutableTensor out_;
   AttendOptions options_;
 };
+
+/// The masks of `queries` queries in each of so many `slices`, over a view of a cache's `keys`.
+/// `lists` is null, or has the cells that each slice's columns stand for.
+std::vector<Mask> masks_of(const ggml::Tensor& mask, const ggml::Tensor& keys,
+                           const ggml::Tensor* lists, std::int64_t queries, std::int64_t slices);
 
 }  // namespace tightkv::llama

@@ -49,11 +49,13 @@ bool BatchFollower::begins_batch(const CellCache& cache, Part part) const {
          (cache.pages() != nullptr && cache.pages()->batch() == nullptr);
 }
 
-void BatchFollower::begin(CellCache& cache, std::span<const std::int64_t> cells) {
+void BatchFollower::begin(CellCache& cache, std::span<const std::int64_t> cells, Wanted wanted) {
   if (piece_has_begun_) throw Unservable("one graph goes through them twice");
-  std::vector<NewToken> tokens(cells.size());
-  for (std::size_t row = 0; row < cells.size(); ++row)
-    tokens[row] = {static_cast<Cell>(cells[row]), input_token(row, cells.size())};
+  std::vector<NewToken> tokens;
+  for (std::size_t row = 0; row < cells.size(); ++row) {
+    if (wanted.empty() || wanted[row] != 0)
+      tokens.push_back({static_cast<Cell>(cells[row]), input_token(row, cells.size())});
+  }
   cache.begin_batch(tokens);
   cells_.assign(cells.begin(), cells.end());
   written_.assign(cache.layers(), {cells.empty(), cells.empty()});
@@ -62,7 +64,7 @@ void BatchFollower::begin(CellCache& cache, std::span<const std::int64_t> cells)
 
 void BatchFollower::write(CellCache& cache, const WriteNode& node) {
   if (begins_batch(cache, node.part())) {
-    begin(cache, node.cells());
+    begin(cache, node.cells(), node.wanted());
   } else if (!std::equal(cells_.begin(), cells_.end(), node.cells().begin(), node.cells().end())) {
     throw Unservable("they are not all written alike");
   }
@@ -73,7 +75,7 @@ MaskId BatchFollower::attend(const ggml::Host& host, CellCache& cache, const Att
                              std::span<ggml::Tensor* const> nodes) {
   check_shape(model_[node.layer()], node);
   // A later layer that shares another's cache, or a draft model that reads its target's.
-  if (cache.pages()->batch() == nullptr) begin(cache, {});
+  if (cache.pages()->batch() == nullptr) begin(cache, {}, {});
   piece_has_begun_ = true;
   if (!written_[node.layer()][kKeys] || !written_[node.layer()][kValues])
     throw Unservable("a layer attends before it is written");

@@ -31,12 +31,18 @@ class BatchFollower {
   /// The graph stopped half way, so llama.cpp drops the batch.
   void fail(CellCache& cache) noexcept;
 
+  /// A batch has come from the store instead.
+  void skip(std::span<const std::int64_t> cells) {
+    cells_.assign(cells.begin(), cells.end());
+    written_.clear();
+  }
+
   /// By the last batch.
   [[nodiscard]] std::size_t tokens_written() const { return cells_.size(); }
 
  private:
   [[nodiscard]] bool begins_batch(const CellCache& cache, Part part) const;
-  void begin(CellCache& cache, std::span<const std::int64_t> cells);
+  void begin(CellCache& cache, std::span<const std::int64_t> cells, Wanted wanted);
 
   ModelDescription model_;
   std::vector<std::int64_t> cells_;

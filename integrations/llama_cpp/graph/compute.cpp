@@ -72,11 +72,6 @@ class OwnNode {
   std::atomic<bool> finished_{false};
 };
 
-bool computes(const ggml::Host& host, const ggml::Tensor& node) {
-  return node.op != host.ops.none &&
-         std::count(host.ops.views.begin(), host.ops.views.end(), node.op) == 0;
-}
-
 /// Calls `visit(member)` for the node's result and each of its sources that is in a cache.
 template <class Visit>
 void for_each_member(const ggml::Tensor& node, const Visit& visit) {
@@ -90,8 +85,8 @@ void for_each_member(const ggml::Tensor& node, const Visit& visit) {
 class CacheUse {
  public:
   CacheUse(const ggml::Host& host, CacheBuffer& buffer, std::span<ggml::Tensor* const> piece,
-           std::exception_ptr& failure)
-      : host_(host), buffer_(buffer), piece_(piece), failure_(failure) {}
+           Wanted wanted, std::exception_ptr& failure)
+      : host_(host), buffer_(buffer), piece_(piece), wanted_(wanted), failure_(failure) {}
 
   void add(ggml::Tensor& node) {
     if (nodes_.empty() || nodes_.back() != &node) nodes_.push_back(&node);
@@ -106,6 +101,23 @@ class CacheUse {
       own_nodes_.clear();
       buffer_.leave(refusal.what());
     }
+  }
+
+  /// For a whole graph that writes a batch.
+  bool settle() {
+    const std::lock_guard lock(buffer_.mutex);
+    const detail::ThreadsForCall threads(buffer_.team.size());
+    try {
+      CellCache* cache = buffer_.cache();
+      // The second look shows that the layers which have not attended never will.
+      for (int look = 0; cache != nullptr && cache->pages() == nullptr; ++look) {
+        if (look == 2 || !is_batch()) return false;
+        describe(*cache);
+      }
+    } catch (const Unservable& refusal) {
+      buffer_.leave(refusal.what());
+    }
+    return true;
   }
 
   void finish() {
@@ -134,8 +146,8 @@ class CacheUse {
     });
   }
 
-  void follow(CellCache& cache) {
-    drop_nodes_of_other_layers(cache);
+  /// Whether the nodes only write and attend. Otherwise none does.
+  [[nodiscard]] bool is_batch() const {
     const ggml::Tensor* other = nullptr;
     bool of_a_batch = false;
     for (const ggml::Tensor* node : nodes_) {
@@ -144,9 +156,14 @@ class CacheUse {
       of_a_batch = of_a_batch || known;
       if (!known) other = node;
     }
-    if (other == nullptr) return follow_batch(cache);
-    if (of_a_batch)
+    if (other != nullptr && of_a_batch)
       throw Unservable(detail::message("the model applies ", host_.op_name(other->op), " to them"));
+    return other == nullptr;
+  }
+
+  void follow(CellCache& cache) {
+    drop_nodes_of_other_layers(cache);
+    if (is_batch()) return follow_batch(cache);
     if (cache.pages() != nullptr) shift_ = ShiftNodes::prepare(host_, cache, nodes_);
     if (!shift_) return cache.expose();
     for (ggml::Tensor* node : nodes_) stand_in(*node, [](int) {});
@@ -158,11 +175,11 @@ class CacheUse {
     batches.start_piece();
     for (ggml::Tensor* node : nodes_) {
       if (is_write(*node)) {
-        const WriteNode write(host_, *node, cache.cells().size());
+        const WriteNode write(host_, *node, cache.cells().size(), wanted_);
         batches.write(cache, write);
         if (cache.pages() != nullptr) stand_in(*node, [&cache, write](int) { write.stage(cache); });
       } else if (cache.pages() != nullptr) {
-        const AttentionNode attention(*node);
+        const AttentionNode attention(*node, wanted_);
         const MaskId mask = batches.attend(host_, cache, attention, piece_);
         stand_in(*node, [&cache, attention, mask](int threads) {
           attention.attend(cache, mask, threads);
@@ -192,6 +209,7 @@ class CacheUse {
   const ggml::Host& host_;
   CacheBuffer& buffer_;
   std::span<ggml::Tensor* const> piece_;
+  Wanted wanted_;
   std::exception_ptr& failure_;
   std::unique_lock<std::mutex> lock_;
   std::vector<ggml::Tensor*> nodes_;
@@ -199,12 +217,27 @@ class CacheUse {
   std::deque<OwnNode> own_nodes_;
 };
 
+/// By cache, so that they are always locked in the same order.
+std::map<CacheBuffer*, CacheUse> uses_in(const ggml::Host& host,
+                                         std::span<ggml::Tensor* const> piece, Wanted wanted,
+                                         std::exception_ptr& failure) {
+  std::map<CacheBuffer*, CacheUse> uses;
+  for (ggml::Tensor* node : piece) {
+    if (!host.computes(*node)) continue;
+    for_each_member(*node, [&](const CacheBuffer::Member& member) {
+      uses.try_emplace(member.owner, host, *member.owner, piece, wanted, failure)
+          .first->second.add(*node);
+    });
+  }
+  return uses;
+}
+
 /// Unless the piece succeeds, tells its caches that it did not. It allocates nothing.
 struct FailureNotice {
   ~FailureNotice() {
     for (const ggml::Tensor* node : piece) {
       if (succeeded) return;
-      if (!computes(host, *node)) continue;
+      if (!host.computes(*node)) continue;
       for_each_member(*node,
                       [&](const CacheBuffer::Member& member) { tell(*member.owner, *node); });
     }
@@ -242,20 +275,14 @@ ggml::Status status_of(const Step& step) try {
 }  // namespace
 
 ggml::Status compute_graph(const ggml::Host& host, Compute stock, ggml::Backend* backend,
-                           ggml::Graph* graph) {
-  const std::span<ggml::Tensor* const> piece(host.graph_nodes(graph), host.graph_n_nodes(graph));
+                           ggml::Graph* graph, Wanted wanted) {
+  const std::span<ggml::Tensor* const> piece = host.nodes_of(graph);
   FailureNotice notice{host, piece};
   std::exception_ptr failure;
-  std::map<CacheBuffer*, CacheUse> uses;  // So they are always locked in the same order.
+  std::map<CacheBuffer*, CacheUse> uses;
   ggml::Status status = status_of([&] {
-    note_inputs(host, piece);
-    for (ggml::Tensor* node : piece) {
-      if (!computes(host, *node)) continue;
-      for_each_member(*node, [&](const CacheBuffer::Member& member) {
-        uses.try_emplace(member.owner, host, *member.owner, piece, failure)
-            .first->second.add(*node);
-      });
-    }
+    if (wanted.empty()) note_inputs(host, piece);
+    uses = uses_in(host, piece, wanted, failure);
     for (auto& [buffer, use] : uses) use.prepare();
   });
   if (status != ggml::kSuccess) return status;
@@ -269,6 +296,13 @@ ggml::Status compute_graph(const ggml::Host& host, Compute stock, ggml::Backend*
   });
   notice.succeeded = status == ggml::kSuccess;
   return status;
+}
+
+bool settle_caches(const ggml::Host& host, std::span<ggml::Tensor* const> nodes) {
+  std::exception_ptr unused;
+  bool settled = true;
+  for (auto& [buffer, use] : uses_in(host, nodes, {}, unused)) settled = use.settle() && settled;
+  return settled;
 }
 
 }  // namespace tightkv::llama

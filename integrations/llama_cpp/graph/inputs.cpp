@@ -15,7 +15,7 @@ struct Inputs {
   std::vector<std::int32_t> positions;
 };
 
-thread_local Inputs inputs;
+thread_local Inputs noted;
 
 void copy_from(const ggml::Tensor* input, std::vector<std::int32_t>& to) {
   if (input == nullptr || input->type != ggml::kInt32 || input->data == nullptr) return;
@@ -45,17 +45,17 @@ void note_inputs(const ggml::Host& host, std::span<ggml::Tensor* const> nodes) {
     }
   }
   if (starts_graph) {
-    inputs.tokens.clear();
-    inputs.positions.clear();
+    noted.tokens.clear();
+    noted.positions.clear();
   }
-  copy_from(tokens, inputs.tokens);
-  copy_from(positions, inputs.positions);
+  copy_from(tokens, noted.tokens);
+  copy_from(positions, noted.positions);
 }
 
 Token input_token(std::size_t row, std::size_t rows) {
-  const std::size_t positions = inputs.positions.size();
-  return {inputs.tokens.size() == rows ? inputs.tokens[row] : -1,
-          positions == rows || positions == kPositionsOfMRope * rows ? inputs.positions[row] : -1};
+  const std::size_t positions = noted.positions.size();
+  return {noted.tokens.size() == rows ? noted.tokens[row] : -1,
+          positions == rows || positions == kPositionsOfMRope * rows ? noted.positions[row] : -1};
 }
 
 }  // namespace tightkv::llama

@@ -10,6 +10,9 @@
 
 namespace tightkv::llama {
 
+/// A flag for each of a batch's tokens that is to be computed. With none, all are.
+using Wanted = std::span<const std::uint8_t>;
+
 /// Call with every piece, before it is computed.
 void note_inputs(const ggml::Host& host, std::span<ggml::Tensor* const> nodes);
 

@@ -10,8 +10,11 @@ Unservable flash_attention_is_off() {
   return Unservable("flash attention is off", "pass -fa on, or flash_attn=True in Python");
 }
 
-WriteNode::WriteNode(const ggml::Host& host, const ggml::Tensor& node, Cell cells_in_cache)
-    : part_(member_of(&node)->part), source_(&ggml::root_of(*node.src[ggml::kNewRows])) {
+WriteNode::WriteNode(const ggml::Host& host, const ggml::Tensor& node, Cell cells_in_cache,
+                     Wanted wanted)
+    : part_(member_of(&node)->part),
+      source_(&ggml::root_of(*node.src[ggml::kNewRows])),
+      wanted_(wanted) {
   if (node.ne[0] != ggml::root_of(node).ne[0]) throw flash_attention_is_off();
   const ggml::Tensor& rows = *node.src[ggml::kNewRows];
   const ggml::Tensor& indices = *node.src[ggml::kRowIndices];
@@ -33,7 +36,7 @@ WriteNode::WriteNode(const ggml::Host& host, const ggml::Tensor& node, Cell cell
 }
 
 void WriteNode::stage(CellCache& cache) const {
-  cache.pages()->stage({cache.paged_layer(part_.layer), part_.side}, rows_);
+  cache.pages()->stage({cache.paged_layer(part_.layer), part_.side}, rows_, wanted_);
 }
 
 }  // namespace tightkv::llama

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cells/cell_cache.h"
-#include "host/host.h"
+#include "graph/inputs.h"
 
 namespace tightkv::llama {
 
@@ -14,12 +14,15 @@ Unservable flash_attention_is_off();
 class WriteNode {
  public:
   /// Throws Unservable.
-  WriteNode(const ggml::Host& host, const ggml::Tensor& node, Cell cells_in_cache);
+  WriteNode(const ggml::Host& host, const ggml::Tensor& node, Cell cells_in_cache,
+            Wanted wanted = {});
 
   [[nodiscard]] Part part() const { return part_; }
 
   /// By token. It holds them only until the graph is computed.
   [[nodiscard]] std::span<const std::int64_t> cells() const { return cells_; }
+
+  [[nodiscard]] Wanted wanted() const { return wanted_; }
 
   /// The node that computes the rows.
   [[nodiscard]] const ggml::Tensor& source() const { return *source_; }
@@ -31,6 +34,7 @@ class WriteNode {
   std::span<const std::int64_t> cells_;
   const ggml::Tensor* source_;
   Tensor rows_;
+  Wanted wanted_;
 };
 
 }  // namespace tightkv::llama

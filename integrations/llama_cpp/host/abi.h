@@ -30,6 +30,9 @@ inline constexpr int kCpuDevice = 0;
 inline constexpr int kGpuDevice = 1;
 inline constexpr int kIntegratedGpuDevice = 2;  // From API version 2 on.
 inline constexpr int kAllThreads = -1;
+inline constexpr int kHoldsWeights = 1;  // What a buffer is used for.
+inline constexpr int kHoldsResults = 2;
+inline constexpr int kIsOutput = 2;         // In a node's flags.
 inline constexpr int kMustBeComputed = 16;  // In a node's flags, in releases that skip the others.
 
 struct Tensor {
@@ -65,6 +68,21 @@ struct AttentionParams {
   std::int32_t most_seen;
 };
 
+/// The `op_params` of SOFT_MAX.
+struct SoftMaxParams {
+  float scale;
+  float max_bias;
+};
+
+/// The first `op_params` of ROPE.
+struct RopeParams {
+  std::array<std::int32_t, 5> modes;
+  float base;
+  float scale;
+  float extrapolation;
+  float stretch;
+};
+
 enum AttentionSource : std::uint8_t { kQ, kK, kV, kMask, kSinks, kCellLists, kAttentionSources };
 enum SetRowsSource : std::uint8_t { kNewRows, kRowIndices };
 enum RopeSource : std::uint8_t { kUnturned, kPositions, kFrequencyFactors };
@@ -93,6 +111,11 @@ struct Slot {
 };
 
 inline constexpr Slot<Device, Backend* (*)(Device*, const char*)> kInitBackend{5};
+inline constexpr Slot<Device, BufferType* (*)(Device*)> kGetBufferType{6};
+inline constexpr Slot<Device, BufferType* (*)(Device*)> kGetHostBufferType{7};
+inline constexpr Slot<Device, Buffer* (*)(Device*, void*, std::size_t, std::size_t)>
+    kBufferFromMemory{8};
+inline constexpr Slot<Device, bool (*)(Device*, const Tensor*)> kSupportsOp{9};
 inline constexpr Slot<Device, bool (*)(Device*, BufferType*)> kSupportsBufferType{10};
 inline constexpr Slot<Device, Registry*> kRegistryOfDevice{15};
 
@@ -110,6 +133,15 @@ inline constexpr Slot<Buffer, void (*)(Buffer*, Tensor*, const void*, std::size_
 inline constexpr Slot<Buffer, void (*)(Buffer*, const Tensor*, void*, std::size_t, std::size_t)>
     kGetTensor{5};
 
+/// These take a size, a count of copies, and their strides in the tensor and in the data. They are
+/// there if a layout's `copy_tensor` comes after them.
+inline constexpr Slot<Buffer, void (*)(Buffer*, Tensor*, const void*, std::size_t, std::size_t,
+                                       std::size_t, std::size_t, std::size_t)>
+    kSetStrided{6};
+inline constexpr Slot<Buffer, void (*)(Buffer*, const Tensor*, void*, std::size_t, std::size_t,
+                                       std::size_t, std::size_t, std::size_t)>
+    kGetStrided{7};
+
 /// A back end's own ways to read, write and copy tensors start here, and end so many words before
 /// `graph_compute`. They would pass a buffer's functions by.
 inline constexpr int kFirstAsyncWord = 3;
@@ -120,8 +152,8 @@ struct Layout {
   int api_version;
   Slot<BufferType, bool (*)(BufferType*)> is_host;  // The last function; two words follow.
   Slot<Buffer, bool (*)(Buffer*, const Tensor*, Tensor*)> copy_tensor;
-  Slot<Buffer, void (*)(Buffer*, std::uint8_t)> clear;
-  Slot<Buffer, BufferType*> buffer_type;  // Follows the functions.
+  Slot<Buffer, void (*)(Buffer*, std::uint8_t)> clear;  // `reset` follows.
+  Slot<Buffer, BufferType*> buffer_type;                // Follows the functions.
   Slot<Backend, Status (*)(Backend*, Graph*)> graph_compute;
   Slot<Backend, Device*> device;  // Follows the functions.
 };

@@ -41,6 +41,8 @@ struct Functions {
   TIGHTKV_GGML(op_name, const char*(int));
   TIGHTKV_GGML(type_name, const char*(int));
   TIGHTKV_GGML(nbytes, std::size_t(const Tensor*));
+  TIGHTKV_GGML(nelements, std::int64_t(const Tensor*));
+  TIGHTKV_GGML(graph_overhead_custom, std::size_t(std::size_t, bool));
   TIGHTKV_GGML(tensor_overhead, std::size_t());
   TIGHTKV_GGML(init, Context*(InitParams));
   TIGHTKV_GGML(free, void(Context*));
@@ -52,6 +54,8 @@ struct Functions {
   TIGHTKV_GGML(permute, Tensor*(Context*, Tensor*, int, int, int, int));
   TIGHTKV_GGML(transpose, Tensor*(Context*, Tensor*));
   TIGHTKV_GGML(cast, Tensor*(Context*, Tensor*, int));
+  TIGHTKV_GGML(get_rows, Tensor*(Context*, Tensor*, Tensor*));
+  TIGHTKV_GGML(soft_max_ext, Tensor*(Context*, Tensor*, Tensor*, float, float));
   TIGHTKV_GGML(mul_mat, Tensor*(Context*, Tensor*, Tensor*));
   TIGHTKV_GGML(rope, Tensor*(Context*, Tensor*, Tensor*, int, int));
   TIGHTKV_GGML(set_rows, Tensor*(Context*, Tensor*, Tensor*, Tensor*));
@@ -81,6 +85,12 @@ struct Functions {
   TIGHTKV_GGML(backend_buffer_get_base, void*(Buffer*));
   TIGHTKV_GGML(backend_buffer_get_size, std::size_t(Buffer*));
   TIGHTKV_GGML(backend_buffer_free, void(Buffer*));
+  TIGHTKV_GGML(backend_buffer_get_usage, int(Buffer*));
+  TIGHTKV_GGML(backend_buffer_is_host, bool(Buffer*));
+  TIGHTKV_GGML(backend_buffer_name, const char*(Buffer*));
+  TIGHTKV_GGML(backend_synchronize, void(Backend*));
+  TIGHTKV_GGML(backend_tensor_get, void(const Tensor*, void*, std::size_t, std::size_t));
+  TIGHTKV_GGML(backend_tensor_set, void(Tensor*, const void*, std::size_t, std::size_t));
 #undef TIGHTKV_GGML
 };
 

@@ -77,6 +77,8 @@ class SampleNodes {
                       op_of(ggml_.transpose(context, table), "TRANSPOSE")},
             .permute = op_of(ggml_.permute(context, table, 1, 0, 2, 3), "PERMUTE"),
             .copy = op_of(ggml_.cast(context, table, kFloat16), "CPY"),
+            .get_rows = op_of(ggml_.get_rows(context, table, tensor(kInt32, 1, 1, 1)), "GET_ROWS"),
+            .soft_max = soft_max(table),
             .mul_mat = op_of(ggml_.mul_mat(context, table, table), "MUL_MAT"),
             .rope = rope(table),
             .set_rows = set_rows(table),
@@ -92,6 +94,13 @@ class SampleNodes {
   int op_of(const Tensor* node, std::string_view name) const {
     expect(name == ggml_.op_name(node->op), name);
     return node->op;
+  }
+
+  int soft_max(Tensor* table) const {
+    Tensor* mask = tensor(kFloat32, 8, 2, 1);
+    const Tensor* node = ggml_.soft_max_ext(context_.get(), table, mask, 0.5F, 2);
+    expect(node->src[1] == mask && params_of<SoftMaxParams>(*node).max_bias == 2, "SOFT_MAX");
+    return op_of(node, "SOFT_MAX");
   }
 
   int rope(Tensor* table) const {
@@ -158,6 +167,24 @@ Host::Host(const Functions& functions, Device* cpu_device)
   constexpr std::size_t kObjectHeader = 32;
   expect(tensor_overhead() == kObjectHeader + sizeof(Tensor), "ggml_tensor");
   ops = SampleNodes(*this).ops();
+  const std::shared_ptr<Context> room = context(1 << 12);
+  Graph* graph = new_graph_custom(room.get(), 1, false);
+  graph_header_bytes =
+      reinterpret_cast<std::byte*>(graph_nodes(graph)) - reinterpret_cast<std::byte*>(graph);
+}
+
+bool Host::is_view(const Tensor& tensor) const {
+  return std::find(ops.views.begin(), ops.views.end(), tensor.op) != ops.views.end();
+}
+
+std::span<Tensor* const> Host::nodes_of(Graph* graph) const {
+  return {graph_nodes(graph), static_cast<std::size_t>(graph_n_nodes(graph))};
+}
+
+Graph* Host::graph_starting_with(std::span<Tensor* const> piece) const {
+  auto* list = reinterpret_cast<std::byte*>(const_cast<Tensor**>(piece.data()));
+  auto* whole = reinterpret_cast<Graph*>(list - graph_header_bytes);
+  return graph_nodes(whole) == piece.data() ? whole : nullptr;
 }
 
 void Host::compute_alone(Context* context, Tensor* node) const {

@@ -1,6 +1,7 @@
 // Compiles only if abi.h agrees with the ggml whose headers are on the include path.
 #include <algorithm>
 #include <cstddef>
+#include <type_traits>
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
@@ -51,9 +52,16 @@ static_assert(kCpuDevice == GGML_BACKEND_DEVICE_TYPE_CPU &&
 #if GGML_BACKEND_API_VERSION >= 2
 static_assert(kIntegratedGpuDevice == GGML_BACKEND_DEVICE_TYPE_IGPU);
 #endif
+static_assert(kHoldsWeights == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+              kHoldsResults == GGML_BACKEND_BUFFER_USAGE_COMPUTE &&
+              kIsOutput == GGML_TENSOR_FLAG_OUTPUT);
 static_assert(kAllThreads == GGML_N_TASKS_MAX);
 
 static_assert(kInitBackend.word == WORD(ggml_backend_device, iface.init_backend));
+static_assert(kGetBufferType.word == WORD(ggml_backend_device, iface.get_buffer_type));
+static_assert(kGetHostBufferType.word == WORD(ggml_backend_device, iface.get_host_buffer_type));
+static_assert(kBufferFromMemory.word == WORD(ggml_backend_device, iface.buffer_from_host_ptr));
+static_assert(kSupportsOp.word == WORD(ggml_backend_device, iface.supports_op));
 static_assert(kSupportsBufferType.word == WORD(ggml_backend_device, iface.supports_buft));
 static_assert(kRegistryOfDevice.word == WORD(ggml_backend_device, reg));
 static_assert(kBufferTypeName.word == WORD(ggml_backend_buffer_type, iface.get_name));
@@ -78,6 +86,15 @@ static_assert(kLayout.is_host.word == WORD(ggml_backend_buffer_type, iface.is_ho
 static_assert((kLayout.is_host.word + 3) * sizeof(void*) == sizeof(ggml_backend_buffer_type));
 static_assert(kLayout.copy_tensor.word == WORD(ggml_backend_buffer, iface.cpy_tensor));
 static_assert(kLayout.clear.word == WORD(ggml_backend_buffer, iface.clear));
+static_assert(kLayout.clear.word + 1 == WORD(ggml_backend_buffer, iface.reset));
+static_assert([](auto* iface) {
+  using Iface = std::remove_pointer_t<decltype(iface)>;
+  if constexpr (kLayout.copy_tensor.word > kGetStrided.word && sizeof(Iface) != 0) {
+    return kSetStrided.word == WORD(Iface, set_tensor_2d) &&
+           kGetStrided.word == WORD(Iface, get_tensor_2d);
+  }
+  return true;
+}(static_cast<ggml_backend_buffer_i*>(nullptr)));
 static_assert(kLayout.graph_compute.word == WORD(ggml_backend, iface.graph_compute));
 static_assert(kFirstAsyncWord == WORD(ggml_backend, iface.set_tensor_async));
 static_assert(kLayout.graph_compute.word - kWordsAfterAsync ==

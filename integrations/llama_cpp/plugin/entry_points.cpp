@@ -5,6 +5,7 @@
 #include "plugin/install.h"
 #include "plugin/messages.h"
 #include "plugin/status.h"
+#include "store/stores.h"
 
 namespace {
 
@@ -25,6 +26,18 @@ bool is_in_plugin(const void* address) {
   return dladdr(reinterpret_cast<const void*>(&is_in_plugin), &own) != 0 &&
          dladdr(address, &other) != 0 && own.dli_fbase == other.dli_fbase;
 }
+
+/// ggml's own function of a name that the plugin exports too.
+void* stock_function(void* scope, const char* name) {
+  void* stock = dlsym(scope, name);
+  if (is_in_plugin(stock)) stock = dlsym(RTLD_NEXT, name);
+  if (stock == nullptr)
+    report({"ggml's own ", name, " cannot be found; run this program without LD_PRELOAD"});
+  return stock;
+}
+
+/// Other programs on ggml, such as whisper.cpp, have no cache of llama.cpp's.
+bool has_llama(void* scope) { return dlsym(scope, "llama_backend_init") != nullptr; }
 
 }  // namespace
 
@@ -48,13 +61,19 @@ extern "C" [[gnu::visibility("default")]] void* ggml_backend_init_by_type(int ty
                                                                           const char* params) {
   constexpr const char* kName = "ggml_backend_init_by_type";
   void* scope = scope_of(__builtin_return_address(0), kName);
-  void* stock = dlsym(scope, kName);
-  if (is_in_plugin(stock)) stock = dlsym(RTLD_NEXT, kName);
-  if (stock == nullptr) {
-    report({"ggml's own ", kName, " cannot be found; run this program without LD_PRELOAD"});
-    return nullptr;
-  }
-  // Other programs on ggml, such as whisper.cpp, have no cache of llama.cpp's.
-  if (type == ggml::kCpuDevice && dlsym(scope, "llama_backend_init") != nullptr) install(scope);
+  void* stock = stock_function(scope, kName);
+  if (stock == nullptr) return nullptr;
+  if (type == ggml::kCpuDevice && has_llama(scope)) install(scope);
   return reinterpret_cast<decltype(&ggml_backend_init_by_type)>(stock)(type, params);
+}
+
+/// For LD_PRELOAD with a store, which must see the weights arrive. llama.cpp calls this before.
+extern "C" [[gnu::visibility("default")]] void ggml_backend_dev_get_props(void* device,
+                                                                          void* props) {
+  constexpr const char* kName = "ggml_backend_dev_get_props";
+  void* scope = scope_of(__builtin_return_address(0), kName);
+  void* stock = stock_function(scope, kName);
+  if (stock == nullptr) return;
+  if (store_is_asked_for() && has_llama(scope)) install(scope);
+  reinterpret_cast<decltype(&ggml_backend_dev_get_props)>(stock)(device, props);
 }

@@ -9,6 +9,9 @@
 #include "buffer/hooks.h"
 #include "graph/compute.h"
 #include "plugin/messages.h"
+#include "store/devices.h"
+#include "store/pieces.h"
+#include "store/stores.h"
 
 namespace tightkv::llama {
 namespace {
@@ -39,7 +42,7 @@ Backend* init_backend(Device* device, const char* params) {
   Backend* backend = stock_init_backend(device, params);
   if (backend == nullptr) return nullptr;
   const Compute ours = [](Backend* own, ggml::Graph* graph) {
-    return compute_graph(*hooked, stock_compute, own, graph);
+    return compute_with_store(*hooked, stock_compute, own, graph);
   };
   if (stock_compute.exchange(std::exchange(hooked->layout.graph_compute(backend), ours)) ==
       nullptr) {
@@ -76,6 +79,7 @@ std::optional<int> install(void* library) noexcept {
       tried = false;
       report({"not loading, because ggml has no CPU back end yet; load that first"});
     }
+    if (hooked != nullptr && store_is_asked_for()) hook_devices(*hooked);
   } catch (const ggml::UnknownHost& unknown) {
     report({"leaving every layer to llama.cpp's own cache, because this llama.cpp is unknown: ",
             unknown.what(), "; use a release that tightkv's manual lists, or a newer tightkv"});

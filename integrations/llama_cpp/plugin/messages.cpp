@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cstdio>
+#include <mutex>
 #include <new>
+#include <set>
 
 namespace tightkv::llama {
 
@@ -20,6 +22,21 @@ void report(std::initializer_list<std::string_view> parts) noexcept {
 std::string_view explain(const std::exception& failure) noexcept {
   if (dynamic_cast<const std::bad_alloc*>(&failure) == nullptr) return failure.what();
   return "out of memory; free some, or use a shorter context or a smaller TIGHTKV_FORMAT";
+}
+
+void report_once(std::string_view line) noexcept try {
+  static std::mutex mutex;
+  static auto* const told = new std::set<std::string>;  // ggml may call while the program exits.
+  const std::lock_guard lock(mutex);
+  if (told->emplace(line).second) report({line});
+} catch (const std::exception&) {
+  report({line});
+}
+
+std::string with_commas(std::int64_t number) {
+  std::string text = std::to_string(number);
+  for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(text.begin() + at, ',');
+  return text;
 }
 
 std::string describe_layers(std::span<const int> numbers) {

@@ -31,6 +31,7 @@ using Record = std::array<std::atomic<std::int64_t>, kWords>;
 struct Registry {
   std::mutex mutex;
   std::vector<StatusEntry*> entries;
+  std::int64_t from_stores = 0;
   Record* record = nullptr;
   long process = -1;  // A child of fork() needs a record of its own.
 };
@@ -96,12 +97,19 @@ void StatusEntry::publish() noexcept {
     words[kTokens] = std::max(words[kTokens], sum.tokens);
     words[kReusedTokens] = std::max(words[kReusedTokens], sum.reused_tokens);
   }
+  words[kReusedTokens] += all.from_stores;
   caches_served = served;
   if (std::exchange(all.process, words[kProcess]) != words[kProcess]) {
     all.record = static_cast<Record*>(system::publish("tightkv-status", sizeof(Record)));
   }
   for (int word = 0; all.record != nullptr && word < kWords; ++word)
     (*all.record)[word].store(words[word], std::memory_order_relaxed);
+}
+
+void count_reused(std::int64_t tokens) noexcept {
+  const std::lock_guard lock(registry().mutex);
+  registry().from_stores += tokens;
+  StatusEntry::publish();
 }
 
 bool serves_any_cache() noexcept { return caches_served != 0; }

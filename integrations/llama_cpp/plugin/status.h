@@ -28,6 +28,7 @@ class StatusEntry {
   void update(const Figures& figures) noexcept;
 
  private:
+  friend void count_reused(std::int64_t tokens) noexcept;
   static void publish() noexcept;
 
   std::vector<int> layers_;
@@ -35,6 +36,9 @@ class StatusEntry {
   Format value_format_ = Format::kExact;
   Figures figures_;
 };
+
+/// So many more tokens have come from a store.
+void count_reused(std::int64_t tokens) noexcept;
 
 bool serves_any_cache() noexcept;
 

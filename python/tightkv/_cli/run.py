@@ -18,12 +18,14 @@ _NOT_FOUND = 127
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--format F] [--value-format F] [--recent N] -- COMMAND..."
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
     parser.epilog = f"A setting that is not given comes from {', '.join(HOST_VARIABLES.values())}."
     add = parser.add_argument
     add("--format", choices=FORMATS, help=f"(default: {DEFAULT_FORMAT})")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
     add_recent(parser)
+    add("--store", metavar="FOLDER", help="keep prompts there, and never read them again")
+    add("--store-size", metavar="SIZE", help="such as 20GB (default: a share of the free disk)")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
 
 

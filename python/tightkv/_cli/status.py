@@ -4,11 +4,10 @@ import argparse
 import dataclasses
 import json
 
-from tightkv._cli._terminal import inert
+from tightkv._cli._terminal import print_table
 from tightkv._hosts import Host, running_hosts
 
 _HEADINGS = ("PID", "Program", "Format", "Layers", "Tokens", "MB", "MB in float16", "Reused")
-_TEXT_COLUMNS = (1, 2)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps([dataclasses.asdict(host) for host in hosts], indent=2))
     elif hosts:
-        _print_table([_HEADINGS, *map(_row, hosts)])
+        print_table([_HEADINGS, *map(_row, hosts)], text_columns=(1, 2))
     else:
         print("None of your programs has the plugin. Start one with: tightkv run -- llama-server")
 
@@ -29,7 +28,7 @@ def _row(host: Host) -> tuple[str, ...]:
     formats = dict.fromkeys(filter(None, [host.format, host.value_format]))
     return (
         str(host.pid),
-        inert(" ".join(host.program.split())),
+        host.program,
         "/".join(formats) or "none",
         str(host.layers),
         f"{host.tokens:,}",
@@ -37,13 +36,3 @@ def _row(host: Host) -> tuple[str, ...]:
         f"{host.float16_bytes / 1e6:,.1f}",
         f"{host.reused_tokens:,}",
     )
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.ljust(widths[i]) if i in _TEXT_COLUMNS else cell.rjust(widths[i])
-            for i, cell in enumerate(row)
-        )
-        print("  ".join(cells))

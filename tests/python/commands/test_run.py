@@ -59,7 +59,7 @@ def test_flags_come_before_the_users_variables_and_those_before_defaults():
     found = environment_of(
         run("--recent", "0", "--", *SHOW, TIGHTKV_RECENT="bad", TIGHTKV_VALUE_FORMAT="int2")
     )
-    assert [found[name] for name in HOST_VARIABLES.values()] == ["", "int2", "0", ""]
+    assert [found[name] for name in HOST_VARIABLES.values()] == ["", "int2", "0", "", "", ""]
     assert found["LD_PRELOAD"] == str(tightkv.llama_cpp.library_path())
     assert found["GGML_BACKEND_PATH"] == found["LD_PRELOAD"]
 
@@ -237,3 +237,48 @@ def test_the_manuals_example_is_served(tmp_path, monkeypatch):
     result = python("-c", example)
     assert result.returncode == 0
     assert "tightkv: serving 2 layers (0-1) of llama.cpp's cache in int4" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "valid"),
+    [
+        ("20GB", True),
+        ("1.5 gib", True),
+        ("500m", True),
+        ("20", False),
+        ("GB", False),
+        ("-1GB", False),
+        ("1.2.3GB", False),
+        ("20GBs", False),
+        ("99999999TB", False),
+    ],
+)
+def test_a_stores_size_is_checked_before_the_command_starts(tmp_path, size, valid):
+    result = run("--store", tmp_path, f"--store-size={size}", "--", "true")
+    assert result.returncode == (0 if valid else 1)
+    assert valid or f'"{size}"; use a size' in result.stderr
+
+
+def test_a_store_is_named_so_that_any_child_finds_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for given in "caf\u00e9 $x", "~/caf\u00e9 $x":
+        found = environment_of(run("--store", given, "--", *SHOW, HOME=str(tmp_path)))
+        assert found["TIGHTKV_STORE"] == str(tmp_path / "caf\u00e9 $x")
+
+
+def test_a_store_that_cannot_be_trusted_is_refused_before_the_command_starts(tmp_path):
+    (tmp_path / "file").touch()
+    for mode in 0o770, 0o757, 0o1777:
+        (tmp_path / oct(mode)).mkdir()
+        (tmp_path / oct(mode)).chmod(mode)
+    for words, cause in [
+        *((["--store", folder], "other users can write to") for folder in tmp_path.glob("0o*")),
+        (["--store", tmp_path / "file"], "is a file"),
+        (["--store", ""], "is no path"),
+        (["--store", "redis://:secret@host"], "tightkv store copy"),
+        (["--store-size", "1GB"], "no store"),
+    ]:
+        result = run(*words, "--", "echo", "started")
+        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+        assert cause in result.stderr
+        assert "secret" not in result.stderr

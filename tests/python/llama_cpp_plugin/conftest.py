@@ -3,6 +3,7 @@ import functools
 import pytest
 
 import tiny_gguf
+from llama_cpp_plugin.stored import Reader, worker_with
 from llama_cpp_plugin.twins import EXACT, Twins
 from llama_process import Context, Worker
 
@@ -54,6 +55,35 @@ def twins(context):
         return Twins(stock, ours, tolerance=tolerance, may_leave=may_leave)
 
     return open_twins
+
+
+@pytest.fixture(scope="session")
+def storing_worker(tmp_path_factory):
+    with worker_with(tmp_path_factory.mktemp("unused")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def reader(worker, storing_worker, model, store):
+    """Opens a new context on the test's store, in a shared process unless it is given one."""
+    opened = []
+
+    def open_reader(name="llama", *, process=storing_worker, **options):
+        path = model(name) if isinstance(name, str) else name
+        options = {"FORMAT": "exact", "STORE": store} | options
+        opened.append(Reader(worker(False), process, path, **options))
+        return opened[-1]
+
+    yield open_reader
+    for each in opened:
+        for one in each.stock, each.ours:
+            if one.worker.alive():
+                one.close()
 
 
 @pytest.fixture(params=[True, False], ids=["unified", "streams"])

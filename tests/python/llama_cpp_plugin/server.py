@@ -67,10 +67,11 @@ def free_port():
 
 
 class Server(Process):
-    def __init__(self, model, options, format=None):
+    def __init__(self, model, options, format=None, store=None):
         """With no format, it is stock."""
         self.port = free_port()
-        run = [sys.executable, "-m", "tightkv", "run", "--format", format, "--"] if format else []
+        settings = ["--format", format, *(["--store", store] if store else [])]
+        run = [sys.executable, "-m", "tightkv", "run", *settings, "--"] if format else []
         address = ["--host", "127.0.0.1", "--port", self.port, "--offline"]
         command = [*run, PROGRAM, "--model", model, *address, *options]
         super().__init__(list(map(str, command)), stdout=subprocess.DEVNULL)
