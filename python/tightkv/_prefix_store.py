@@ -59,7 +59,7 @@ class PrefixStore:
         if max_bytes < 0:
             raise ValueError(f"max_bytes is {max_bytes}; pass 0 or more")
         timeout = _convert.real("timeout", timeout)
-        directory, backend = _place(url, timeout)
+        directory, backend = place_of(url, timeout)
         self._cache = cache
         self._native = _core.PrefixStore(
             cache._native, directory, backend, max_bytes, timeout, _warn
@@ -105,7 +105,7 @@ class PrefixStore:
         return PrefixStats(*self._native.stats())
 
 
-def _place(
+def place_of(
     url: str | os.PathLike[str] | None, timeout: float
 ) -> tuple[str | None, RedisBackend | None]:
     """A directory, a backend, or neither. No message repeats a URL, which may hold a password."""

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tightkv._cli import ask, bench, evaluate, inspect, run, size, status
+from tightkv._cli import ask, bench, evaluate, inspect, run, size, status, store
 from tightkv._cli._terminal import note
 
 COMMANDS = {
@@ -20,12 +20,14 @@ COMMANDS = {
     "run": run,
     "size": size,
     "status": status,
+    "store": store,
 }
 
 # The extra that installs each optional package.
 _EXTRAS = dict.fromkeys(["matplotlib", "rich", "torch", "transformers"], "transformers")
 _EXTRAS |= dict.fromkeys(["llama_cpp", "psutil"], "llama-cpp")
 _EXTRAS |= dict.fromkeys(["docx2python", "pypdfium2"], "documents")
+_EXTRAS |= {"redis": "redis"}
 
 _INTERRUPTED = 130
 

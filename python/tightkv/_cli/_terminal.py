@@ -11,6 +11,18 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def print_table(rows: list[tuple[str, ...]], *, text_columns: tuple[int, ...]) -> None:
+    """The other columns hold numbers."""
+    cells = [[inert(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        aligned = (
+            cell.ljust(widths[i]) if i in text_columns else cell.rjust(widths[i])
+            for i, cell in enumerate(row)
+        )
+        print("  ".join(aligned))
+
+
 def note(message: str) -> None:
     """One line on standard error."""
     print(inert(" ".join(message.splitlines())), file=sys.stderr, flush=True)

@@ -8,10 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-from platformdirs.unix import Unix
 
 from tightkv import StoreWarning
 from tightkv._cli._arguments import add_model_arguments, add_recent, fraction, positive
@@ -19,6 +16,7 @@ from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_question
 from tightkv._cli._readers import read_files
 from tightkv._cli._terminal import note
 from tightkv._cli._typing import take_input_from_terminal, typed_questions
+from tightkv._cli.store import documents_folder
 from tightkv._core import DEFAULT_RECENT, FORMATS
 
 if TYPE_CHECKING:
@@ -115,7 +113,7 @@ def _read(
             keep=keep,
             policy=arguments.policy,
             recent=arguments.recent,
-            store=None if arguments.no_store else _store_directory(),
+            store=None if arguments.no_store else documents_folder(),
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     for warning in dict.fromkeys(str(trouble.message) for trouble in troubles):
@@ -130,11 +128,6 @@ def _read(
     if keep and kept > keep:
         note(f"Kept {kept:.0%} of them, since {100 * keep:g}% of so few would lose answers.")
     return context
-
-
-def _store_directory() -> Path:
-    """By the XDG rules on macOS too, where users already have stores."""
-    return Unix("tightkv").user_cache_path
 
 
 def _print_answer(

@@ -4,6 +4,7 @@ The entries are the truth, and the index follows them. It may list one that the 
 until a sample finds that out. It lacks one only while it is being made anew.
 """
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -76,6 +77,18 @@ class RedisBackend:
         while total > max_bytes and step(self._erase_oldest, total - max_bytes):
             total, _ = step(self._index.state)
         return total
+
+    def sizes(self) -> dict[str, int]:
+        """Of all entries, by key."""
+        sizes: dict[str, int] = {}
+        position = "0 0"
+        while position:
+            keys, position = self._guarded(functools.partial(self._entries.scan, position))
+            sizes |= self._guarded(functools.partial(self._entries.sizes, keys))
+        return sizes
+
+    def start_of(self, key: str, count: int) -> bytes:
+        return self._guarded(lambda: self._entries.start_of(key, count))
 
     def _write(self, values: dict[str, bytes], spared: list[str]) -> None:
         self._check_sample(_CHECKED_PER_WRITE * len(values))

@@ -48,6 +48,12 @@ class Entries:
                 values[key] = b"" if isinstance(pieces, Exception) else b"".join(pieces)
         return [values[key] for key in keys]
 
+    def start_of(self, key: str, count: int) -> bytes:
+        """An entry's first bytes, up to a piece of them. It is empty if the entry is gone."""
+        name = _PREFIX + key
+        replies = self._server.pipeline([("GETRANGE", name, 0, count - 1), ("LINDEX", name, 1)])
+        return next((reply[:count] for reply in replies if isinstance(reply, bytes)), b"")
+
     def write(self, values: dict[str, bytes]) -> dict[str, Exception]:
         """Returns the error for each that was refused."""
         short = [key for key, value in values.items() if len(value) <= _PIECE_BYTES]
