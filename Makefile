@@ -23,7 +23,7 @@ export GGUF_FILE := $(or $(value MODEL),$(GRANITE))
 GGUF := $(if $(value MODEL),check-model,$(GRANITE))
 
 .PHONY: demo test test-arm test-sanitized bench bench-llama-cpp quality lint reference format \
-	build build-tests check-model clean
+	build build-tests llama-cpp-python check-model clean
 
 demo: $(GGUF) build $(LLAMA)
 	$(BIN)/python examples/demo.py $(ARGS) -- "$$GGUF_FILE"
@@ -102,6 +102,8 @@ build/native/build.ninja: | .venv/ready
 		{ $(BIN)/uv pip install --quiet --python $(BIN)/python $(EDITABLE) || $(PIP) $(EDITABLE); }; \
 	fi
 	touch $@
+
+llama-cpp-python: $(LLAMA)
 
 # The package forces llama.cpp's `common` library into the build, and never uses it. A plain
 # variable overrides that, and saves minutes.

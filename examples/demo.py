@@ -1,5 +1,7 @@
 """Hides a pass code in a long text, then asks llama.cpp for it without and with tightkv.
 
+Then it starts tightkv anew, and asks something else about the same text.
+
 Each cache gets a process of its own, and they take turns, so that a machine whose speed drifts
 treats them alike. A program of your own needs only `tightkv run` or `tightkv.llama_cpp.enable`.
 """
@@ -16,15 +18,17 @@ from rich.progress import Progress
 from tightkv._cli._arguments import positive
 from tightkv._core import FORMATS
 from tightkv._measure.llama import caches
+from tightkv._measure.llama.caches import CacheKind
 from tightkv._measure.llama.model_file import gguf_file
 from tightkv._measure.llama.process import Process, default_threads, started
 from tightkv._measure.llama.session import BATCH, Session
 from tightkv._measure.machine import describe_machine
 from tightkv._measure.output import plain_console, table
-from tightkv._measure.pass_code import PASS_CODE, first_sentence, make_prompt
+from tightkv._measure.pass_code import PASS_CODE, QUESTION, first_sentence, make_prompt
 from tightkv._measure.timing import Stopwatch
 
 LEAD = "The pass code is"  # The answer starts so, which suits a model with no chat template too.
+SECOND_QUESTION, SECOND_LEAD = "Which number was I told to remember?", "The number is"
 TURNS, TOKENS_PER_TURN = 8, 8
 ANSWER_TOKENS = TURNS * TOKENS_PER_TURN + 1
 
@@ -35,6 +39,22 @@ class Run:
     reading: Stopwatch = field(default_factory=Stopwatch)
     decoding: Stopwatch = field(default_factory=Stopwatch)
     answer: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Reading:
+    message: str
+    stock_seconds: float
+    seconds: float
+    found: bool  # Whether tightkv found the pass code, if the stock cache did.
+
+
+def warm_up(process: Process, length: int) -> None:
+    """Makes a context, and brings the weights into memory."""
+    process.call(Session.open, length + ANSWER_TOKENS)
+    process.call(Session.read_noise, 8)
+    process.check_cache()
+    process.call(Session.clear)
 
 
 def read(runs: list[Run], prompt: list[int], bar: Progress) -> None:
@@ -94,20 +114,21 @@ def report(runs: list[Run], tokens: int, console: Console) -> None:
         )
 
 
-def compare(model: Path, tokens: int, format: str, threads: int, console: Console) -> bool:
-    """Whether tightkv found the pass code, if the stock cache did."""
-    kinds = caches.F16, caches.F16_UNFUSED, caches.tight(format)
+def compare(model: Path, tokens: int, kind: CacheKind, threads: int, console: Console) -> Reading:
+    kinds = caches.F16, caches.F16_UNFUSED, kind
     with console.status("Loading the model") as status, started(model, kinds, threads) as processes:
         stock, unfused, tight = runs = [Run(process) for process in processes]
-        longest = stock.process.call(Session.trained_length) - ANSWER_TOKENS
-        prompt = make_prompt(
-            lambda message: stock.process.call(Session.prompt, message, LEAD), min(tokens, longest)
-        )
+        messages: dict[tuple[int, ...], str] = {}
+
+        def encode(message: str) -> list[int]:
+            encoded = stock.process.call(Session.prompt, message, LEAD)
+            messages[tuple(encoded)] = message
+            return encoded
+
+        longest = stock.process.call(Session.trained_length) - 2 * ANSWER_TOKENS
+        prompt = make_prompt(encode, min(tokens, longest))
         for process in processes:
-            process.call(Session.open, len(prompt) + ANSWER_TOKENS)
-            process.call(Session.read, prompt[:8])  # Brings the weights into memory.
-            process.check_cache()
-            process.call(Session.clear)
+            warm_up(process, len(prompt))
         status.stop()
         console.print(f"The pass code {PASS_CODE} is hidden in a prompt of {len(prompt):,} tokens.")
 
@@ -121,8 +142,25 @@ def compare(model: Path, tokens: int, format: str, threads: int, console: Consol
             answer(runs, bar)
         console.print(*tight.process.check_cache(), sep="\n")
         report(runs, len(prompt), console)
-        console.print(f"On {describe_machine(threads)}.")
-        return PASS_CODE in said(tight) or PASS_CODE not in said(stock)
+        found = PASS_CODE in said(tight) or PASS_CODE not in said(stock)
+        return Reading(messages[tuple(prompt)], stock.reading.seconds, tight.reading.seconds, found)
+
+
+def restart(model: Path, first: Reading, kind: CacheKind, threads: int, console: Console) -> None:
+    console.print(f"\nA new process gets the same text, and is asked: {SECOND_QUESTION}")
+    with started(model, [kind], threads) as (process,):
+        prompt = process.call(
+            Session.prompt, first.message.replace(QUESTION, SECOND_QUESTION), SECOND_LEAD
+        )
+        warm_up(process, len(prompt))
+        with Stopwatch() as wait:
+            process.call(Session.read_prompt, prompt)
+        words = process.call(Session.answer, process.call(Session.generate, TOKENS_PER_TURN))
+        console.print(*process.check_cache()[1:], first_sentence(SECOND_LEAD + words), sep="\n")
+    console.print(
+        f"Its first token took {wait.seconds:.2f} s, against {first.seconds:.1f} s the first time. "
+        f"Stock llama.cpp takes {first.stock_seconds:.1f} s after every start."
+    )
 
 
 def main() -> int:
@@ -136,7 +174,12 @@ def main() -> int:
     console = plain_console()
     try:
         model, threads = gguf_file(arguments.model), arguments.threads or default_threads()
-        if compare(model, arguments.tokens, arguments.format, threads, console):
+        with tempfile.TemporaryDirectory(prefix="tightkv-") as store:
+            kind = caches.tight(arguments.format, Path(store))
+            first = compare(model, arguments.tokens, kind, threads, console)
+            restart(model, first, kind, threads, console)
+        console.print(f"On {describe_machine(threads)}.")
+        if first.found:
             return 0
         print("demo: tightkv missed the pass code; try --format int8", file=sys.stderr)
     except (ValueError, OSError) as error:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 
 PASS_CODE = "71542"
+QUESTION = "What is the pass code?"
 
 _PARTS = (
     ["The baker", "A sailor", "The teacher", "An old farmer", "The mayor", "A young painter"],
@@ -22,7 +23,7 @@ def make_prompt(encode: Callable[[str], list[int]], tokens: int) -> list[int]:
         rng = random.Random(0)
         sentences = [" ".join(map(rng.choice, _PARTS)) + "." for _ in range(count)]
         sentences.insert(count // 2, f"The pass code is {PASS_CODE}. Remember it.")
-        return encode(" ".join(sentences) + "\n\nWhat is the pass code?")
+        return encode(" ".join(sentences) + f"\n\n{QUESTION}")
 
     counts = range(tokens // _FEWEST_TOKENS_A_SENTENCE + 1)
     count = bisect.bisect(counts, tokens, key=lambda n: len(with_sentences(n))) - 1

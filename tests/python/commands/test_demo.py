@@ -32,7 +32,13 @@ def make(*words):
 def test_it_compares_the_caches(tmp_path):
     result = demo(tiny_gguf.write("gemma2", tmp_path / "model.gguf"))
     assert (result.returncode, result.stderr) == (0, "")
-    for part in ["stock f16, -fa off", "tightkv: serving", "as fast as the faster stock setting"]:
+    for part in [
+        "stock f16, -fa off",
+        "tightkv: serving",
+        "as fast as the faster stock setting",
+        "tightkv: reused 6",
+        "after every start",
+    ]:
         assert part in " ".join(result.stdout.split())
 
 

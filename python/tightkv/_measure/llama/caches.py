@@ -1,6 +1,7 @@
 """The KV caches that llama.cpp can be given."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class CacheKind:
     flash_attention: bool = True
     format: str | None = None  # tightkv's, or None for llama.cpp's own cache.
     may_skip: bool = True  # Values, if the format does by default.
+    store: Path | None = None
 
 
 F16 = CacheKind("stock f16, -fa on")
@@ -18,5 +20,5 @@ Q8_0 = CacheKind("stock q8_0", type="q8_0")
 Q4_0 = CacheKind("stock q4_0", type="q4_0")
 
 
-def tight(format: str) -> CacheKind:
-    return CacheKind(f"tightkv {format}", format=format)
+def tight(format: str, store: Path | None = None) -> CacheKind:
+    return CacheKind(f"tightkv {format}", format=format, store=store)

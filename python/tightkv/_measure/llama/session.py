@@ -33,7 +33,8 @@ class LlamaError(ValueError):
 class Session:
     def __init__(self, model: Path, kind: CacheKind, threads: int) -> None:
         if kind.format:
-            tightkv.llama_cpp.enable(kind.format)
+            os.environ.pop("TIGHTKV_STORE", None)  # It would make reading seem to take no time.
+            tightkv.llama_cpp.enable(kind.format, store=kind.store)
         if not kind.may_skip:
             os.environ["TIGHTKV_SKIP_VALUES"] = "0"
         llama_cpp.llama_backend_init()
@@ -90,6 +91,13 @@ class Session:
     def read(self, tokens: Sequence[int]) -> None:
         """At most `BATCH` tokens."""
         self._next_token = int(self._decode(tokens, outputs=1).argmax())
+
+    def read_prompt(self, tokens: Sequence[int]) -> None:
+        """Any number, with logits only at the end, as a server reads one."""
+        starts = range(0, len(tokens), BATCH)
+        for start in starts[:-1]:
+            self._decode(tokens[start : start + BATCH], outputs=0)
+        self.read(tokens[starts[-1] :])
 
     def read_noise(self, count: int) -> None:
         self.read(np.random.default_rng(self._length).choice(self._vocabulary.size, count).tolist())
@@ -231,5 +239,7 @@ class Session:
         if status := llama_cpp.llama_decode(self._context, batch):
             raise LlamaError(f"cannot decode after {self._length:,} tokens (status {status})")
         self._length += len(tokens)
+        if not outputs:
+            return np.empty((0, self._vocabulary.size), np.float32)
         logits = llama_cpp.llama_get_logits(self._context)
         return np.ctypeslib.as_array(logits, (outputs, self._vocabulary.size))
