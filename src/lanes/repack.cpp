@@ -147,15 +147,14 @@ std::size_t end_of_short_blocks(const LayerConfig& config, const std::vector<Pag
   std::size_t end = begin;
   for (std::size_t at = begin; at < limit;) {
     const std::size_t next = end_of_block(pages, at);
-    if (!may_share_a_block(config, pages[begin], pages[at]) ||
+    const bool is_short = tokens_in(std::span(pages).subspan(at, next - at)) <= kMostInAShortBlock;
+    // The table's tests come first, since the others read the pages' own memory.
+    if ((!is_short && (at != end || at == begin)) ||
+        !may_share_a_block(config, pages[begin], pages[at]) ||
         !may_share_a_block(config, pages[begin], pages[next - 1])) {
       break;
     }
-    if (tokens_in(std::span(pages).subspan(at, next - at)) <= kMostInAShortBlock) {
-      end = next;
-    } else if (at != end || at == begin) {
-      break;
-    }
+    if (is_short) end = next;
     at = next;
   }
   return end;
