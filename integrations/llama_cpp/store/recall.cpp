@@ -22,6 +22,19 @@ constexpr double kRoundingsAllowed = 1.5;
 /// The depth up to which a text's tokens need not be computed.
 std::int64_t known_of(const Text& text) { return std::min(text.found, text.first_output); }
 
+/// The tokens just before a question matter most to its answer, and a miss has them exact. So a
+/// hit that ends on pages with more than this rounding has its last few computed again.
+constexpr double kCoarseRounding = 0.05;
+constexpr std::int64_t kTokensMadeExact = 32;
+
+std::int64_t taken_of(const Text& text, const CacheContents& contents) {
+  const std::int64_t known = known_of(text);
+  const bool ends_rounded = known < text.line.end() && !text.steps.empty() &&
+                            text.steps.back().match.kind == detail::EntryKind::kSealed &&
+                            contents.recent() > 0 && contents.rounding() > kCoarseRounding;
+  return ends_rounded ? std::max(known - kTokensMadeExact, text.line.depth) : known;
+}
+
 bool needs_check(const Text& text) { return !text.trail->checked && text.found > text.line.depth; }
 
 std::int64_t tokens_to_check(const Text& text) {
@@ -149,10 +162,12 @@ bool Recall::check_by_slice() {
 bool Recall::prepare_slices() {
   std::int64_t saved = 0;
   std::vector<bool> continues;
+  std::vector<std::int64_t> taken;
   for (const Text& text : batch_.texts) {
     if (needs_check(text) && text.line.sees_ahead) return false;
+    taken.push_back(taken_of(text, CacheContents(batch_.host, batch_.graph)));
     saved += std::max<std::int64_t>(
-        known_of(text) - text.line.depth - (needs_check(text) ? kCheckedTokens : 0), 0);
+        taken.back() - text.line.depth - (needs_check(text) ? kCheckedTokens : 0), 0);
     continues.push_back(text.trail->checked);
   }
   // A check of its own reads all the weights once more.
@@ -164,9 +179,9 @@ bool Recall::prepare_slices() {
   wanted_.assign(batch_.graph.tokens, 1);
   for (std::size_t i = 0; i < batch_.texts.size(); ++i) {
     const Text& text = batch_.texts[i];
-    if (known_of(text) == text.line.depth) continue;
-    contents.write(text.line, text.steps, known_of(text), continues[i]);
-    for (std::int64_t row = 0; row < known_of(text) - text.line.depth; ++row)
+    if (taken[i] == text.line.depth) continue;
+    contents.write(text.line, text.steps, taken[i], continues[i]);
+    for (std::int64_t row = 0; row < taken[i] - text.line.depth; ++row)
       wanted_[text.line.rows[row]] = 0;
   }
   if (std::ranges::count(wanted_, 1) != 0)
