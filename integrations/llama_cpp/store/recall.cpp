@@ -25,7 +25,7 @@ std::int64_t known_of(const Text& text) { return std::min(text.found, text.first
 /// The tokens just before a question matter most to its answer, and a miss has them exact. So a
 /// hit that ends on pages with more than this rounding has its last few computed again.
 constexpr double kCoarseRounding = 0.05;
-constexpr std::int64_t kTokensMadeExact = 32;
+constexpr std::int64_t kTokensMadeExact = 64;
 
 std::int64_t taken_of(const Text& text, const CacheContents& contents) {
   const std::int64_t known = known_of(text);
