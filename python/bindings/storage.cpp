@@ -228,6 +228,7 @@ void bind_directory(nb::module_& module) {
       .def("write",
            [](const Directory& self, const Keys& keys, const std::vector<nb::bytes>& values) {
              std::vector<Bytes> copies;
+             copies.reserve(values.size());
              for (const nb::bytes& value : values)
                copies.emplace_back(bytes_of(value).begin(), bytes_of(value).end());
              without_lock([&] { self.backend->write(keys, std::move(copies)); });

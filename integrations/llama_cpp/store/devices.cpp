@@ -164,13 +164,13 @@ ggml::Tensor* original_source(const ggml::Tensor& node, std::size_t index) {
   if (source == nullptr || !is_copy(all, *source)) return source;
   const std::lock_guard lock(all.mutex);
   const auto noted = all.sources.find(&node);
-  ggml::Tensor* original = noted != all.sources.end() ? noted->second[index] : nullptr;
+  ggml::Tensor* copied = noted != all.sources.end() ? noted->second[index] : nullptr;
   std::string_view name = std::strchr(source->name.data(), '#') + 1;
   name = name.substr(0, name.find('#'));  // It may be cut short.
-  if (original == nullptr || original->ne != source->ne ||
-      !std::string_view(original->name.data()).starts_with(name))
+  if (copied == nullptr || copied->ne != source->ne ||
+      !std::string_view(copied->name.data()).starts_with(name))
     throw Unservable("a tensor is copied to another device unseen", "use a newer tightkv");
-  return original;
+  return copied;
 }
 
 }  // namespace tightkv::llama

@@ -33,6 +33,7 @@ std::vector<CellQuery> reading(Cell first, Cell stop, std::vector<Cell> earlier 
 
 std::vector<llama::Token> tokens_in(const DenseHost& host, const std::vector<Cell>& cells) {
   std::vector<llama::Token> tokens;
+  tokens.reserve(cells.size());
   for (const Cell cell : cells) tokens.push_back(host.cache.cells()[cell].token);
   return tokens;
 }

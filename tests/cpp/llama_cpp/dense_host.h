@@ -92,6 +92,7 @@ class DenseHost {
   /// A batch that writes and does not attend.
   void write(const std::vector<Cell>& cells) {
     std::vector<llama::NewToken> written;
+    written.reserve(cells.size());
     for (const Cell cell : cells) written.push_back({cell, {}});
     pages().begin_batch(written);
     for (int layer = 0; layer < kLayers; ++layer) stage(layer, written);

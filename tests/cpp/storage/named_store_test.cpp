@@ -20,7 +20,7 @@ std::string hex_sha256(const std::string& text) {
 }
 
 TEST(Sha256, AgreesWithTheStandardOnEachSideOfABlocksEnd) {
-  EXPECT_EQ(hex_sha256(std::string(0, 'a')),
+  EXPECT_EQ(hex_sha256(std::string()),
             "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
   EXPECT_EQ(hex_sha256(std::string(55, 'a')),
             "9f4390f8d30c2dd92ec9f095b65e2b9ae9b0a925a5258e241c9f1e910f734318");
@@ -44,7 +44,7 @@ class NamedStores : public testing::Test {
   static std::vector<Name> random_names(std::mt19937& random) {
     std::vector<Name> names(1 + random() % kStep);
     Name last{};
-    for (Name& name : names) name = last = digest_of(last, std::uint32_t{random() % 8 == 0});
+    for (Name& name : names) name = last = digest_of(last, random() % 8 == 0 ? 1U : 0U);
     return names;
   }
 
