@@ -140,6 +140,8 @@ typedef struct tkv_cache_options {
 /// values and errors of the `tightkv` command. For "identity", `text` itself is kept, not a copy.
 TIGHTKV_API tkv_status tkv_layer_options_set(tkv_layer_options* options, const char* name,
                                              const char* text);
+
+/// The same for a cache's options.
 TIGHTKV_API tkv_status tkv_cache_options_set(tkv_cache_options* options, const char* name,
                                              const char* text);
 

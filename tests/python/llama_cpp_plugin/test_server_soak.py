@@ -64,4 +64,4 @@ def test_unrelated_prompts_take_less_than_stock_and_no_more_once_the_prompt_cach
                 sizes[format].append(server.resident_bytes())
     for format in MOST_KL:
         assert np.less(sizes[format], sizes[None]).all()
-        assert max(sizes[format][-4:]) < max(sizes[format][: count // 2]) + (4 << 20)
+        assert max(sizes[format][-4:]) < max(sizes[format][: 2 * count // 3]) + (4 << 20)

@@ -67,6 +67,8 @@ def test_only_its_owner_can_read_it_and_it_has_no_token_ids(stored, store):
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
 def test_a_request_to_end_loses_nothing_and_still_ends_the_host(reader, store, ending):
+    if signal.getsignal(ending) == signal.SIG_IGN:
+        pytest.skip("the host would inherit that the signal is ignored, as under nohup")
     with worker_with(store) as process:
         reader(process=process, FORMAT="int4", tolerance=1).read(DOCUMENT[:200])
         process.child.send_signal(ending)

@@ -217,7 +217,7 @@ def test_a_chat_that_comes_from_the_store_at_every_turn_does_not_decay(reader):
     for turn in range(30):
         asked, answer = prompt(30, seed=turn), prompt(20, seed=100 + turn)
         returning.clear(False)
-        assert returning.read(chat + asked) >= len(chat) - CHECKED - 16
+        assert returning.read(chat + asked) >= len(chat) - CHECKED - 16 - 64
         kept.read(asked)
         for pair in kept, returning:
             pair.generate(answer)

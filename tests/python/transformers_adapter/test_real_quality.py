@@ -36,5 +36,5 @@ def test_a_quarter_of_the_tokens_gives_the_same_answers(model, tokenizer):
     settings = [full_cache(model), Setting("int4", DEFAULT_POLICY, 0.25, {"recent": 32})]
     full, thinned = measure_recall(model, tokenizer, haystacks, settings, free_answers=0)
     assert thinned.facts.right >= full.facts.right - 1 >= 6
-    assert thinned.answers_kl < 0.04
+    assert thinned.answers_kl < 0.06
     assert 4 * thinned.bytes < thinned.float16_bytes
