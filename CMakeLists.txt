@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(tightkv VERSION 0.2.0 LANGUAGES CXX)  # The Python package reads its version here too.
+project(tightkv VERSION 0.3.0 LANGUAGES CXX)  # The Python package reads its version here too.
 
 option(TIGHTKV_PYTHON "Build the Python extension" OFF)
 option(TIGHTKV_TESTS "Build the C++ tests" OFF)
@@ -14,6 +14,7 @@ else()
 endif()
 option(TIGHTKV_OPENMP "Use OpenMP for threads, where the compiler has it" ${openmp_default})
 option(TIGHTKV_POSIX "Call the operating system, rather than only the standard library" ${UNIX})
+option(TIGHTKV_SQLITE "Keep an index of each store in a directory, with SQLite" ${TIGHTKV_POSIX})
 option(TIGHTKV_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -66,7 +67,7 @@ tightkv_internal(tightkv_core)
 # Code that handles settings and file names takes next to no time, but much space.
 if(NOT CMAKE_UNITY_BUILD)
   file(GLOB cold_sources src/storage/container.cpp src/storage/json.cpp src/storage/settings*.cpp
-    src/storage/versions.cpp src/storage/prefix/directory*.cpp src/storage/prefix/*store.cpp
+    src/storage/versions.cpp src/storage/prefix/d*.cpp src/storage/prefix/*store.cpp
     src/storage/prefix/backend_storage.cpp src/storage/save_and_load.cpp src/storage/snapshot_*.cpp
     src/c_api/options.cpp src/c_api/storage.cpp src/cache/config.cpp src/cache/*option*.cpp
     src/storage/prefix/named/*.cpp src/system/files.cpp src/system/*/files.cpp)
@@ -94,6 +95,18 @@ if(TIGHTKV_OPENMP)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(tightkv PRIVATE OpenMP::OpenMP_CXX)
   endif()
+endif()
+
+if(TIGHTKV_SQLITE)
+  find_package(SQLite3 3.24)
+  if(NOT SQLite3_FOUND)
+    message(FATAL_ERROR "SQLite was not found. Install libsqlite3-dev or your system's equivalent, "
+      "or pass -DTIGHTKV_SQLITE=OFF.")
+  endif()
+  target_compile_definitions(tightkv_core PRIVATE TIGHTKV_SQLITE)
+  target_include_directories(tightkv_core SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
+  target_link_libraries(tightkv PRIVATE
+    $<BUILD_INTERFACE:${SQLite3_LIBRARIES}> $<INSTALL_INTERFACE:sqlite3>)
 endif()
 
 # The sources of the calling folder, as the target tightkv_NAME, which becomes part of the library.

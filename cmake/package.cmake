@@ -4,10 +4,9 @@ include(GNUInstallDirs)
 
 set_source_files_properties(src/c_api/library.cpp PROPERTIES
   COMPILE_DEFINITIONS TIGHTKV_VERSION="${PROJECT_VERSION}")
-# The C ABI is stable, so the name that programs load stays that of the first release.
 set_target_properties(tightkv PROPERTIES
   VERSION ${PROJECT_VERSION}
-  SOVERSION 0.1
+  SOVERSION ${PROJECT_VERSION_MAJOR}
   DEFINE_SYMBOL "")
 if(BUILD_SHARED_LIBS AND NOT APPLE)
   target_link_options(tightkv PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
@@ -37,6 +36,9 @@ set(runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
 list(FILTER runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|m)$")
 if(TIGHTKV_OPENMP)
   list(APPEND runtime ${OpenMP_CXX_LIB_NAMES})
+endif()
+if(TIGHTKV_SQLITE)
+  list(PREPEND runtime sqlite3)
 endif()
 list(REMOVE_DUPLICATES runtime)
 list(TRANSFORM runtime PREPEND -l)

@@ -24,7 +24,7 @@ jobs:
       - if: runner.os == 'Linux'
         run: |
           sudo apt-get update
-          sudo apt-get install -y libgtest-dev libxxhash-dev nlohmann-json3-dev redis-server
+          sudo apt-get install -y libgtest-dev libsqlite3-dev libxxhash-dev nlohmann-json3-dev redis-server
       - if: runner.os == 'macOS'
         run: brew install googletest nlohmann-json redis xxhash
       - run: make test

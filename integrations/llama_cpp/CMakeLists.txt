@@ -22,6 +22,11 @@ set_target_properties(ggml-tightkv PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map)
 tightkv_internal(ggml-tightkv)
 target_link_libraries(ggml-tightkv PRIVATE tightkv_llama_cells Threads::Threads ${CMAKE_DL_LIBS})
+if(TIGHTKV_SQLITE)
+  # The static library keeps the plugin one file, which loads on a machine without SQLite.
+  find_library(TIGHTKV_PLUGIN_SQLITE NAMES libsqlite3.a sqlite3 REQUIRED)
+  target_link_libraries(ggml-tightkv PRIVATE ${TIGHTKV_PLUGIN_SQLITE})
+endif()
 # ggml keeps pointers into the plugin, so it is never unloaded.
 target_link_options(ggml-tightkv PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map LINKER:--gc-sections LINKER:-z,nodelete)

@@ -19,7 +19,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(tightkv_tests ${test_sources} allocation_hooks.cpp main.cpp)
 target_include_directories(tightkv_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/integrations .)
 target_compile_definitions(tightkv_tests PRIVATE TIGHTKV_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data"
-  $<$<BOOL:${TIGHTKV_POSIX}>:TIGHTKV_POSIX>)
+  $<$<BOOL:${TIGHTKV_POSIX}>:TIGHTKV_POSIX> $<$<BOOL:${TIGHTKV_SQLITE}>:TIGHTKV_SQLITE>)
 target_compile_options(tightkv_tests PRIVATE -O1)  # Compiling the tests takes longer than running them.
 set_source_files_properties(allocation_hooks.cpp main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(tightkv_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

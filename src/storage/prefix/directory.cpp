@@ -113,8 +113,12 @@ class Directory final : public PrefixBackend {
 
   void erase(const Keys& keys) override {
     limit_.run([directory = path_, keys] {
-      const DirectoryIndex left_stale(directory);  // Damage may have changed a file's size.
-      for (const std::string& key : keys) fs::remove(entry_file(directory, key));
+      DirectoryIndex index(directory);
+      for (const std::string& key : keys) {
+        fs::remove(entry_file(directory, key));
+        index.note_size(key, 0);
+      }
+      index.save();
     });
   }
 

@@ -67,27 +67,19 @@ Survey survey_and_trim(const system::Path& directory, std::size_t max_bytes) {
       for (const std::string& key : read_pin(directory / file.name)) ++survey.pins[key];
     }
   }
+  std::erase_if(files, [](const auto& file) { return !is_key_with(file.name, kEntrySuffix); });
+  std::sort(files.begin(), files.end(),
+            [](const auto& a, const auto& b) { return a.modified < b.modified; });
+  for (const system::FileStatus& file : files) survey.bytes += file.size;
   for (system::FileStatus& file : files) {
-    if (!is_key_with(file.name, kEntrySuffix)) continue;
     file.name.resize(kKeyLength);
-    ++survey.entries;
-    survey.bytes += file.size;
-    if (survey.pins.contains(file.name)) {
-      survey.pinned_bytes += file.size;
+    if ((survey.bytes > max_bytes || max_bytes == 0) && !survey.pins.contains(file.name)) {
+      std::filesystem::remove(entry_file(directory, file.name));
+      survey.bytes -= file.size;
     } else {
-      survey.unpinned.push_back(std::move(file));
+      survey.entries.push_back(std::move(file));
     }
   }
-  std::sort(survey.unpinned.begin(), survey.unpinned.end(),
-            [](const auto& a, const auto& b) { return a.modified < b.modified; });
-  auto oldest = survey.unpinned.begin();
-  for (; (survey.bytes > max_bytes || max_bytes == 0) && oldest != survey.unpinned.end();
-       ++oldest) {
-    std::filesystem::remove(entry_file(directory, oldest->name));
-    --survey.entries;
-    survey.bytes -= oldest->size;
-  }
-  survey.unpinned.erase(survey.unpinned.begin(), oldest);
   return survey;
 }
 

@@ -27,11 +27,9 @@ void write_file(const system::Path& path, std::span<const std::byte> bytes, bool
 PrefixBackend::Keys read_pin(const system::Path& path);
 
 struct Survey {
-  std::vector<system::FileStatus> unpinned;  // Named by key, least recently used first.
-  std::map<std::string, std::size_t> pins;   // Of each key that has any.
-  std::size_t entries = 0;
+  std::vector<system::FileStatus> entries;   // Named by key.
+  std::map<std::string, std::int64_t> pins;  // Of each key that has any.
   std::size_t bytes = 0;
-  std::size_t pinned_bytes = 0;
 };
 
 /// Looks at every file, and removes what dead writers have left and the least recently used entries

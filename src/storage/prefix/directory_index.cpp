@@ -1,167 +1,174 @@
 #include "storage/prefix/directory_index.h"
 
-#include <algorithm>
 #include <chrono>
 
 namespace tightkv::detail {
 namespace {
 
-constexpr std::uint64_t kJournalMagic = 0x31'78'64'6e'69'76'6b'74;  // "tkvindx1"
-constexpr std::string_view kJournalName = "journal";
+constexpr std::string_view kDatabaseName = "index.sqlite";
 
-// A survey takes time in proportion to the entries, so it is spread over several uses of each.
-constexpr std::size_t kRecordsPerEntry = 4;
-constexpr std::size_t kSpareRecords = 4096;
+// A row without a size is a key that is pinned, but not stored. Times are in nanoseconds.
+constexpr const char* kSchema = R"(
+  CREATE TABLE entries (key TEXT PRIMARY KEY, size DEFAULT 0, used DEFAULT 0, pins DEFAULT 0)
+    WITHOUT ROWID;
+  CREATE INDEX by_use ON entries (used) WHERE pins = 0;
+  CREATE TABLE folder (bytes, modified);
+  INSERT INTO folder VALUES (0, 0);
+)";
 
 std::int64_t ticks_of(system::FileTime time) {
   return std::chrono::duration_cast<std::chrono::nanoseconds>(time.time_since_epoch()).count();
 }
 
-/// The system dates changes by a coarse clock, so one soon after ours could leave the time as it
-/// is. It cannot leave a time in the past.
-void backdate(const system::Path& directory) {
-  std::error_code not_ours;
-  std::filesystem::last_write_time(
-      directory, system::FileTime::clock::now() - std::chrono::minutes(1), not_ours);
+std::int64_t time_of(const system::Path& directory) {
+  return ticks_of(std::filesystem::last_write_time(directory));
+}
+
+std::int64_t first_number(const Database::Row& row) {
+  if (row.numbers.empty()) throw DatabaseError("a number is missing");
+  return row.numbers.front();
+}
+
+void drop_if_unused(Database& database, std::string_view key) {
+  database.query("DELETE FROM entries WHERE key = ? AND size = 0 AND pins <= 0", {key});
+}
+
+void set_size(Database& database, std::string_view key, std::int64_t size) {
+  database.query(
+      "UPDATE folder SET bytes = bytes + ?2 - ifnull((SELECT size FROM entries WHERE key = ?1), 0)",
+      {key, size});
+  database.query(
+      "INSERT INTO entries (key, size) VALUES (?1, ?2) ON CONFLICT (key) DO UPDATE SET size = ?2",
+      {key, size});
+  if (size == 0) drop_if_unused(database, key);
+}
+
+void set_use(Database& database, std::string_view key, system::FileTime time) {
+  database.query("UPDATE entries SET used = ? WHERE key = ?", {ticks_of(time), key});
+}
+
+void add_pins(Database& database, std::string_view key, std::int64_t count) {
+  database.query(
+      "INSERT INTO entries (key, pins) VALUES (?1, ?2) ON CONFLICT (key) DO UPDATE SET pins = pins "
+      "+ ?2",
+      {key, count});
+  drop_if_unused(database, key);
 }
 
 }  // namespace
 
+/// An index that is damaged, or on a full or read-only disk, is stale, and the store does without.
+template <class Work>
+void DirectoryIndex::if_current(const Work& work) {
+  try {
+    if (database_) work(*database_);
+  } catch (const DatabaseError&) {
+    database_.reset();
+    std::error_code read_only;
+    std::filesystem::remove(folder_ / kDatabaseName, read_only);
+  }
+}
+
+Database& DirectoryIndex::begin() {
+  Database& database = database_.emplace(folder_ / kDatabaseName);
+  // A power cut may cost the index, as it may the entries. A crash of the process costs neither.
+  database.run("PRAGMA synchronous = OFF; PRAGMA journal_mode = PERSIST; BEGIN");
+  return database;
+}
+
 DirectoryIndex::DirectoryIndex(const system::Path& directory)
     : directory_(directory), folder_(directory / ".tightkv-index"), lock_(directory) {
-  current_ = lock_.held() && open_journal() &&
-             journal_.read(reinterpret_cast<char*>(&header_), sizeof(Header)).good() &&
-             write_header({}) && header_.magic == kJournalMagic &&
-             header_.tail < header_.most_records &&
-             header_.directory_time == ticks_of(std::filesystem::last_write_time(directory));
+  if (!lock_.held() || !system::status_of(folder_ / kDatabaseName)) return;
+  try {
+    directory_time_ = first_number(begin().query("SELECT modified FROM folder"));
+    if (directory_time_ != time_of(directory)) database_.reset();
+  } catch (const DatabaseError&) {
+    database_.reset();
+  }
 }
 
-DirectoryIndex::Record DirectoryIndex::record_of(std::string_view key, system::FileTime time) {
-  Record record{{}, ticks_of(time)};
-  key.copy(record.key, kKeyLength);
-  return record;
-}
-
-bool DirectoryIndex::open_journal() {
-  journal_.close();
-  journal_.clear();
-  journal_.rdbuf()->pubsetbuf(nullptr, 0);  // So that no write waits for the destructor.
-  const system::Path path = folder_ / kJournalName;
-  if (system::status_of(path)) journal_.open(path, std::ios::in | std::ios::out | std::ios::binary);
-  return journal_.is_open();
-}
-
-bool DirectoryIndex::write_header(const Header& header) {
-  return journal_.seekp(0)
-      .write(reinterpret_cast<const char*>(&header), sizeof(Header))
-      .flush()
-      .good();
-}
-
-void DirectoryIndex::note_size(const std::string& key, std::size_t bytes) {
-  if (!current_) return;
-  const auto old = system::status_of(entry_file(directory_, key));
-  header_.bytes -= std::min<std::uint64_t>(old ? old->size : 0, header_.bytes);
-  header_.bytes += bytes;
+void DirectoryIndex::note_size(std::string_view key, std::size_t bytes) {
+  if_current(
+      [&](Database& database) { set_size(database, key, static_cast<std::int64_t>(bytes)); });
 }
 
 void DirectoryIndex::note_use(std::string_view key, system::FileTime time) {
-  if (current_) new_records_.push_back(record_of(key, time));
-}
-
-std::size_t DirectoryIndex::pins_of(std::string_view key) const {
-  const auto counter = system::status_of(folder_ / key);
-  return counter ? counter->size : 0;
-}
-
-void DirectoryIndex::set_pins(std::string_view key, std::size_t count) const {
-  const system::Path counter = folder_ / key;
-  if (count == 0) {
-    std::filesystem::remove(counter);
-    return;
-  }
-  if (!system::status_of(counter)) write_file(counter, {}, /*durable=*/false);
-  std::filesystem::resize_file(counter, count);
+  if_current([&](Database& database) { set_use(database, key, time); });
 }
 
 void DirectoryIndex::note_pins(const PrefixBackend::Keys& before, const PrefixBackend::Keys& now) {
-  if (!current_) return;
-  for (const std::string& key : now) set_pins(key, pins_of(key) + 1);
-  for (const std::string& key : before) set_pins(key, std::max<std::size_t>(pins_of(key), 1) - 1);
+  if_current([&](Database& database) {
+    for (const std::string& key : now) add_pins(database, key, 1);
+    for (const std::string& key : before) add_pins(database, key, -1);
+  });
 }
 
-void DirectoryIndex::trim_by_journal(std::size_t max_bytes) {
-  journal_.seekg(static_cast<std::streamoff>(sizeof(Header) + header_.head * sizeof(Record)));
-  for (Record record{}; header_.bytes > max_bytes && header_.head < header_.tail; ++header_.head) {
-    journal_.read(reinterpret_cast<char*>(&record), sizeof(Record));
-    const std::string_view key(record.key, kKeyLength);
-    current_ = journal_.good() && is_key(key);
-    if (!current_) return;
+std::size_t DirectoryIndex::trim_by_index(Database& database, std::size_t max_bytes) {
+  while (true) {
+    const auto bytes =
+        static_cast<std::size_t>(first_number(database.query("SELECT bytes FROM folder")));
+    if (bytes <= max_bytes) return bytes;
+    const Database::Row oldest =
+        database.query("SELECT key, used FROM entries WHERE pins = 0 ORDER BY used LIMIT 1");
+    if (oldest.texts.empty()) return bytes;
+    const std::string& key = oldest.texts.front();
+    if (!is_key(key)) throw DatabaseError("a key is damaged");
     const system::Path path = entry_file(directory_, key);
     const auto file = system::status_of(path);
-    // One that was used again has a later record. One that is pinned gets one when it is unpinned.
-    if (!file || ticks_of(file->modified) > record.time || pins_of(key) != 0) continue;
-    std::filesystem::remove(path);
-    header_.bytes -= std::min(file->size, header_.bytes);
+    if (file && ticks_of(file->modified) > first_number(oldest)) {
+      set_use(database, key, file->modified);  // Another program has used it.
+    } else {
+      std::filesystem::remove(path);
+      set_size(database, key, 0);
+    }
   }
-  // Either more is pinned than at the last survey, or another program has touched some entries.
-  if (header_.bytes > std::max<std::uint64_t>(max_bytes, header_.pinned_bytes)) current_ = false;
 }
 
 std::size_t DirectoryIndex::trim(std::size_t max_bytes) {
-  if (max_bytes == 0) current_ = false;  // Clearing also sweeps up what the index does not know.
-  if (current_) trim_by_journal(max_bytes);
-  if (current_) return header_.bytes;
+  if (max_bytes == 0) database_.reset();  // Clearing also sweeps up what the index does not know.
+  std::size_t bytes = 0;
+  if_current([&](Database& database) { bytes = trim_by_index(database, max_bytes); });
+  if (database_) return bytes;
   const Survey survey = survey_and_trim(directory_, max_bytes);
   try {
-    if (lock_.held()) rebuild(survey);
-  } catch (const std::filesystem::filesystem_error&) {
-    // On a full or read-only disk, the store does without.
+    if (lock_.held() && Database::available()) rebuild(survey);
+  } catch (const std::runtime_error&) {
+    database_.reset();
   }
   return survey.bytes;
 }
 
 void DirectoryIndex::rebuild(const Survey& survey) {
-  for (const system::FileStatus& file : system::list_files(folder_)) {
-    if (!survey.pins.contains(file.name) || survey.entries == 0) {
-      std::filesystem::remove(folder_ / file.name);
-    }
-  }
-  if (survey.entries == 0) {
+  for (const system::FileStatus& file : system::list_files(folder_))
+    std::filesystem::remove(folder_ / file.name);
+  if (survey.entries.empty()) {
     std::filesystem::remove(folder_);
     return;
   }
   system::make_private_directory(folder_);
-  for (const auto& [key, count] : survey.pins) {
-    if (pins_of(key) != count) set_pins(key, count);
+  write_file(folder_ / kDatabaseName, {}, /*durable=*/false);
+  Database& database = begin();
+  database.run(kSchema);
+  directory_time_ = 0;
+  for (const system::FileStatus& file : survey.entries) {
+    database.query("INSERT INTO entries (key, size, used) VALUES (?, ?, ?)",
+                   {file.name, static_cast<std::int64_t>(file.size), ticks_of(file.modified)});
   }
-  write_file(folder_ / kJournalName, {}, /*durable=*/false);
-  backdate(folder_);
-  header_ = {.magic = kJournalMagic,
-             .directory_time = 0,
-             .bytes = survey.bytes,
-             .pinned_bytes = survey.pinned_bytes,
-             .head = 0,
-             .tail = 0,
-             .most_records = (1 + kRecordsPerEntry) * survey.entries + kSpareRecords};
-  new_records_.clear();
-  for (const system::FileStatus& file : survey.unpinned) {
-    new_records_.push_back(record_of(file.name, file.modified));
-  }
-  current_ = open_journal();
+  for (const auto& [key, count] : survey.pins) add_pins(database, key, count);
+  database.query("UPDATE folder SET bytes = ?", {static_cast<std::int64_t>(survey.bytes)});
 }
 
 void DirectoryIndex::save() {
-  if (!current_) return;
-  journal_.seekp(static_cast<std::streamoff>(sizeof(Header) + header_.tail * sizeof(Record)));
-  journal_.write(reinterpret_cast<const char*>(new_records_.data()),
-                 static_cast<std::streamsize>(new_records_.size() * sizeof(Record)));
-  header_.tail += new_records_.size();
-  if (header_.directory_time != ticks_of(std::filesystem::last_write_time(directory_))) {
-    backdate(directory_);
-    header_.directory_time = ticks_of(std::filesystem::last_write_time(directory_));
-  }
-  write_header(header_);  // After a failed write, the stream takes no other.
+  if_current([&](Database& database) {
+    if (directory_time_ != time_of(directory_)) {
+      // The system may date changes by a coarse clock, so that one soon after ours leaves the time
+      // as it is. It does not repeat a reading of the fine clock.
+      std::error_code not_ours;
+      std::filesystem::last_write_time(directory_, system::FileTime::clock::now(), not_ours);
+      database.query("UPDATE folder SET modified = ?", {time_of(directory_)});
+    }
+    database.run("COMMIT");
+  });
 }
 
 }  // namespace tightkv::detail

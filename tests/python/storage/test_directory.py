@@ -49,21 +49,21 @@ def test_the_index_drops_what_a_survey_would(tmp_path_factory, page_bytes, calls
 
 
 def test_calls_make_no_survey(tmp_path, page_bytes):
-    """A survey would write a new journal."""
+    """A survey would write a new index."""
     store = filled(tmp_path, 2, max_bytes=8 * page_bytes)
-    with open(tmp_path / ".tightkv-index" / "journal") as journal:
+    with open(tmp_path / ".tightkv-index" / "index.sqlite") as index:
         store.pin(PROMPTS[0])
         filled(tmp_path, 8, max_bytes=8 * page_bytes).get(PROMPTS[7])
         store.unpin(PROMPTS[0])
         assert store.stats().bytes == held(tmp_path) == 8 * page_bytes
-        assert os.fstat(journal.fileno()).st_nlink == 1
+        assert os.fstat(index.fileno()).st_nlink == 1
 
 
-def test_the_journal_does_not_grow_with_the_calls(tmp_path):
+def test_the_index_does_not_grow_with_the_calls(tmp_path):
     store = filled(tmp_path, 1)
-    for _ in range(3000):
+    for _ in range(1000):
         store.get(PROMPTS[0])
-    assert (tmp_path / ".tightkv-index" / "journal").stat().st_size < 170_000
+    assert (tmp_path / ".tightkv-index" / "index.sqlite").stat().st_size <= 16384
     assert store.stats().bytes == held(tmp_path)
 
 
@@ -76,8 +76,8 @@ MEDDLING = {
     "an entry removed": lambda folder: next(folder.glob("*.tkv")).unlink(),
     "an entry added": lambda folder: (folder / f"{'0' * 32}.tkv").write_bytes(bytes(50_000)),
     "entries touched": _touch_all,
-    "the journal cut": lambda folder: os.truncate(folder / ".tightkv-index" / "journal", 70),
-    "the journal emptied": lambda folder: os.truncate(folder / ".tightkv-index" / "journal", 0),
+    "the index cut": lambda folder: os.truncate(folder / ".tightkv-index" / "index.sqlite", 70),
+    "the index emptied": lambda folder: os.truncate(folder / ".tightkv-index" / "index.sqlite", 0),
     "the index removed": lambda folder: shutil.rmtree(folder / ".tightkv-index"),
 }
 

@@ -98,7 +98,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_a_shorter_hit_until_it_is_stored_again(tmp_path, damage):
     cache, store = stocked(tmp_path, recent=0)
-    head_first = sorted(tmp_path.iterdir(), key=lambda path: -path.stat().st_mtime_ns)
+    head_first = sorted(tmp_path.glob("*.tkv"), key=lambda path: -path.stat().st_mtime_ns)
     DAMAGE[damage](head_first[2], head_first[3])
     with pytest.warns(StoreWarning, match="unusable"):
         hit = store.get(IDS)
