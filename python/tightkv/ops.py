@@ -5,10 +5,9 @@ bfloat16, converted by value; a finite value that would overflow is refused. Ind
 int64. Bad arguments raise `ValueError` or `TypeError` before anything is written.
 """
 
-import functools
 import numbers
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -122,30 +121,6 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
-def _also_in_vllms_python_order(merge: Callable[..., None]) -> Callable[..., None]:
-    def reordered(
-        output: Any,
-        prefix_output: Any,
-        prefix_lse: Any,
-        suffix_output: Any,
-        suffix_lse: Any,
-        output_lse: Any = None,
-        *more: Any,
-        **keywords: Any,
-    ) -> None:
-        parts = prefix_output, prefix_lse, suffix_output, suffix_lse
-        merge(output, output_lse, *parts, *more, **keywords)
-
-    @functools.wraps(merge)
-    def either(*arguments: Any, **keywords: Any) -> None:
-        # The second is an output of three axes in one order, and a log-sum-exp of two in the other.
-        is_vllms = len(arguments) < 2 or getattr(arguments[1], "ndim", None) == 3
-        (reordered if is_vllms else merge)(*arguments, **keywords)
-
-    return either
-
-
-@_also_in_vllms_python_order
 def merge_attn_states(
     output: Any,
     output_lse: Any,
@@ -158,8 +133,7 @@ def merge_attn_states(
 ) -> None:
     """Combines attention over two sets of tokens. A result may replace an input.
 
-    This is the order of vLLM's C++ operator. That of its Python function works too: `output_lse`
-    then follows `suffix_lse`, and may be left out.
+    The arguments are in the order of vLLM's C++ operator.
 
     Args:
         output, prefix_output, suffix_output: Floats, `[tokens, heads, dim]`.

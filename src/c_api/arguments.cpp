@@ -39,10 +39,9 @@ MutableTensor output_of(std::string_view name, const tkv_tensor* tensor) {
   return {const_cast<void*>(given.data), given.dtype, given.shape, given.strides};
 }
 
-void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t least,
-                std::size_t known) {
+void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t known) {
   constexpr std::size_t kLargestStruct = 4096;
-  if (size < least || size > kLargestStruct || size % alignof(std::size_t) != 0) {
+  if (size <= sizeof(size) || size > kLargestStruct || size % alignof(std::size_t) != 0) {
     refuse(name, " has size ", size, ", but its type has ", known,
            " bytes; initialize it with its TKV_*_INIT");
   }

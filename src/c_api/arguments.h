@@ -63,30 +63,8 @@ std::optional<Share> share_of(std::string_view name, tkv_share share);
 Tensor input_of(std::string_view name, const tkv_tensor* tensor);
 MutableTensor output_of(std::string_view name, const tkv_tensor* tensor);
 
-/// What each struct measured when it was first released. Programs built then still pass so much.
-/// It is spelled out for every one, so that adding a field cannot change it.
-template <class Struct>
-constexpr std::size_t first_size(const Struct*) = delete;
-
-#define TIGHTKV_FIRST_ENDED_WITH(Struct, field)             \
-  constexpr std::size_t first_size(const Struct*) {         \
-    return offsetof(Struct, field) + sizeof(Struct::field); \
-  }
-// NOLINTBEGIN(bugprone-sizeof-expression)
-TIGHTKV_FIRST_ENDED_WITH(tkv_layer_options, rope_pairs)
-TIGHTKV_FIRST_ENDED_WITH(tkv_cache_options, parallel_for)
-TIGHTKV_FIRST_ENDED_WITH(tkv_attend_options, lse_count)
-TIGHTKV_FIRST_ENDED_WITH(tkv_stats, sequences)
-TIGHTKV_FIRST_ENDED_WITH(tkv_prefix_store_options, warn_context)
-TIGHTKV_FIRST_ENDED_WITH(tkv_prefix_stats, bytes)
-TIGHTKV_FIRST_ENDED_WITH(tkv_threads, parallel_for)
-TIGHTKV_FIRST_ENDED_WITH(tkv_paged_attention_options, lse)
-// NOLINTEND(bugprone-sizeof-expression)
-#undef TIGHTKV_FIRST_ENDED_WITH
-
 /// Refuses a struct that was never initialized, or that sets fields unknown to this version.
-void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t least,
-                std::size_t known);
+void check_size(std::string_view name, const void* fields, std::size_t size, std::size_t known);
 
 /// A copy of a struct that starts with its size. Fields that the caller's header lacks are zero, so
 /// a field added later must mean "as before" when it is. It must also leave no padding, which
@@ -94,7 +72,7 @@ void check_size(std::string_view name, const void* fields, std::size_t size, std
 template <class Struct>
 Struct sized(std::string_view name, const Struct* fields) {
   const std::size_t size = required(name, fields).size;
-  check_size(name, fields, size, first_size(fields), sizeof(Struct));
+  check_size(name, fields, size, sizeof(Struct));
   Struct copy{};
   std::memcpy(&copy, fields, std::min(size, sizeof copy));
   return copy;

@@ -1,5 +1,6 @@
 """Runs the manual's examples. A page's blocks run in order, and share their variables."""
 
+import itertools
 import re
 import shlex
 import subprocess
@@ -37,7 +38,7 @@ def test_c_and_cpp_examples_run(page, language, tmp_path):
         includes, body = re.fullmatch(r"((?:#include .*\n)*)((?s:.*))", block).groups()
         source = tmp_path / f"example.{language}"
         source.write_text(f"{includes}int main(void) {{\n{body}}}\n")
-        linked = [LIBRARY, "-fopenmp", "-lstdc++", "-lm"]
+        linked = [LIBRARY, "-fopenmp", "-lsqlite3", "-lstdc++", "-lm"]
         subprocess.run([*compiler, "-I", ROOT / "include", source, *linked], check=True)
         subprocess.run(["./a.out"], check=True)
 
@@ -65,3 +66,11 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             names = [re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings]
             assert section in names, file
+
+
+@pytest.mark.parametrize("header", ["c_api.h", "c_ops.h"])
+def test_every_c_function_has_a_comment(header):
+    lines = (ROOT / "include/tightkv" / header).read_text().splitlines()
+    pairs = [pair for pair in itertools.pairwise(lines) if pair[1].startswith("TIGHTKV_API")]
+    assert pairs
+    assert [line for above, line in pairs if not above.startswith("///")] == []

@@ -108,12 +108,8 @@ def _docx(data: bytes, name: str) -> str:
 
 
 def _html(data: bytes, name: str) -> str:
-    source = plain_text(data, name)
-    try:
-        from inscriptis import get_text
-        from inscriptis.model.config import ParserConfig
-    except ModuleNotFoundError:  # Release 0.1.0 read HTML so, and needed no extra for it.
-        note(f"Warning: {name} is read with its markup; run: pip install 'tightkv[documents]'")
-        return source
-    text = get_text(source, ParserConfig(table_cell_separator=" | "))
+    from inscriptis import get_text
+    from inscriptis.model.config import ParserConfig
+
+    text = get_text(plain_text(data, name), ParserConfig(table_cell_separator=" | "))
     return clean_text(_HTML_CELL_PADDING.sub(" ", text), name)

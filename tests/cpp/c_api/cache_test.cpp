@@ -216,7 +216,7 @@ TEST_F(CApi, RefusesBadOptions) {
   EXPECT_EQ(cache, nullptr);
 }
 
-TEST_F(CApi, TakesStructsFromTheFirstReleasesHeader) {
+TEST_F(CApi, TakesFieldsThatAShorterStructLacksAsZero) {
   // Back to back, so that what follows each one's last field is not zero.
   constexpr std::size_t kLayerBytes = 72;
   layer.size = kLayerBytes;

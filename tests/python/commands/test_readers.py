@@ -131,12 +131,12 @@ def test_an_endless_file_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "package", "status"),
-    [("a.PDF", "pypdfium2", 1), ("a.docx", "docx2python", 1), ("a.html", "inscriptis", 0)],
+    ("name", "package"),
+    [("a.PDF", "pypdfium2"), ("a.docx", "docx2python"), ("a.html", "inscriptis")],
 )
-def test_a_missing_extra_is_named(tightkv_command, tmp_path, monkeypatch, name, package, status):
+def test_a_missing_extra_is_named(tightkv_command, tmp_path, monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
     (tmp_path / name).write_bytes(FILES[name])
     actual, _, errors = tightkv_command("ask", tmp_path / name, "Who?", "--max-new-tokens", 1)
-    assert actual == status
+    assert actual == 1
     assert errors.splitlines()[0].endswith("run: pip install 'tightkv[documents]'")

@@ -201,21 +201,6 @@ def test_a_prefix_and_a_suffix_merge_into_attention_over_both(isa):
         assert error(merged, expected) < 1e-5
 
 
-def test_merging_takes_the_order_of_vllms_python_function_too():
-    (a, b), (a_lse, b_lse) = normal(0, 2, 5, 3, 8), normal(1, 2, 3, 5)
-    outs, lses = np.zeros((5, *a.shape), np.float32), np.zeros((3, *a_lse.shape), np.float32)
-    ops.merge_attn_states(outs[0], lses[0], a, a_lse, b, b_lse)
-    ops.merge_attn_states(outs[1], a, a_lse, b, b_lse, lses[1], 5)
-    ops.merge_attn_states(outs[2], a, a_lse, b, b_lse, output_lse=lses[2])
-    ops.merge_attn_states(outs[3], a, a_lse, b, b_lse)
-    ops.merge_attn_states(
-        output=outs[4], prefix_output=a, prefix_lse=a_lse, suffix_output=b, suffix_lse=b_lse
-    )
-    assert outs[0].all()
-    assert (outs == outs[0]).all()
-    assert (lses == lses[0]).all()
-
-
 @pytest.mark.parametrize("empty", [np.inf, -np.inf])
 def test_merging_ignores_whatever_an_empty_set_holds(empty):
     a, b = normal(0, 2, 5, 1, 8)

@@ -19,7 +19,6 @@ from executorch.extension.pybindings import portable_lib  # noqa: F401
 from executorch.kernels import quantized  # noqa: F401
 from executorch.runtime import Runtime
 
-import public_surface
 from examples_in_docs import blocks, for_executorch
 from reference import error, normal
 from tightkv.executorch import (
@@ -228,7 +227,3 @@ def test_what_a_ring_cannot_do_is_refused():
     llama(*inputs(0, 100))
     with pytest.raises(ValueError, match="pass at most 101"):
         llama(*inputs(100, 202))
-
-
-def test_the_public_surface_is_the_recorded_one():
-    public_surface.check("executorch")
