@@ -31,7 +31,7 @@ class RandomLayer {
         queries_(queries),
         numbers_(static_cast<std::size_t>(std::max(tokens * kKvHeads, queries * kHeads)) * dim_),
         out_(static_cast<std::size_t>(queries) * kHeads * dim_),
-        sequence_(tightkv::Cache(options).sequence()) {
+        sequence_(tightkv::Cache(without_scores(options)).sequence()) {
     std::mt19937 generator(0);
     std::normal_distribution<float> normal;
     for (float& number : numbers_) number = normal(generator);
@@ -49,6 +49,11 @@ class RandomLayer {
   }
 
  private:
+  static tightkv::CacheOptions without_scores(tightkv::CacheOptions options) {
+    options.policy = tightkv::Policy{.name = "keydiff"};
+    return options;
+  }
+
   [[nodiscard]] tightkv::Tensor tensor(int tokens, int heads) const {
     return tightkv::Tensor::contiguous(numbers_.data(), tightkv::DType::kFloat32, tokens, heads,
                                        dim_);

@@ -116,7 +116,7 @@ typedef struct tkv_cache_options {
   size_t layer_count;
   tkv_dtype dtype;
   int32_t threads;
-  const char* policy;                             ///< Its name, or null.
+  const char* policy;                             ///< Its name, or null for the default.
   const tkv_policy_parameter* policy_parameters;  ///< [policy_parameter_count]
   size_t policy_parameter_count;
   tkv_share policy_share;

@@ -79,6 +79,8 @@ struct ParallelFor {
 struct CacheOptions {
   std::vector<LayerOptions> layers{};
   DType dtype = DType::kFloat16;  ///< The type of exact tokens.
+  /// By default "far_echo", or "keydiff" for tokens that came without queries. A cache that never
+  /// evicts is faster with "keydiff", which tracks nothing.
   std::optional<Policy> policy{};
   std::optional<std::int64_t> budget{};  ///< Tokens per head, on average over unwindowed layers.
   bool shift_sinks = false;              ///< Attention places the sinks just before the window.

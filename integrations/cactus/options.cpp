@@ -39,7 +39,8 @@ CacheOptions core_options(const cactus::Options& options) {
   if (options.sinks < 0 || options.sinks >= kMaxLength) {
     refuse("sinks is ", options.sinks, "; use 0 to ", kMaxLength - 1);
   }
-  CacheOptions core{.threads = options.threads,
+  CacheOptions core{.policy = Policy{.name = "keydiff"},  // It tracks nothing.
+                    .threads = options.threads,
                     .allocator = options.allocator,
                     .parallel_for = options.parallel_for};
   for (std::size_t i = 0; i < options.layers.size(); ++i) {

@@ -58,10 +58,12 @@ std::shared_ptr<Layer> new_layer(const Tensor& k, std::int64_t batch, LayerOptio
   options.kv_heads = static_cast<int>(k.shape[1]);
   options.head_dim = static_cast<int>(k.shape[2]);
   const bool halve = k.dtype == DType::kFloat32 && options.format != Format::kExact;
-  auto layer = std::make_shared<Layer>(Layer{Cache({.layers = {options},
-                                                    .dtype = halve ? DType::kFloat16 : k.dtype,
-                                                    .parallel_for = {run_on_runtime_threads}}),
-                                             {}});
+  auto layer = std::make_shared<Layer>(
+      Layer{Cache({.layers = {options},
+                   .dtype = halve ? DType::kFloat16 : k.dtype,
+                   .policy = Policy{.name = "keydiff"},  // It tracks nothing.
+                   .parallel_for = {run_on_runtime_threads}}),
+            {}});
   for (std::int64_t i = 0; i < batch; ++i) layer->rows.push_back(layer->cache.sequence());
   return layer;
 }

@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "cache/late_scores.h"
 #include "cache/state.h"
 #include "interpreter.h"
 #include "options.h"
@@ -209,6 +210,10 @@ void bind_cache(nb::module_& module) {
            [](const Sequence& self, int layer, int head) {
              return to_numpy(without_lock([&] { return self.scores(layer, head); }));
            })
+      .def("is_scored", detail::is_scored, Unlocked())
+      .def("set_scored", detail::set_scored, Unlocked())
+      .def("unscored_length", detail::unscored_length, Unlocked())
+      .def("adopt_scores", detail::adopt_scores, Unlocked())
       .def(
           "close",
           [](Sequence& self) {

@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "cache/host_options.h"
+#include "eviction/defaults.h"
 #include "formats/format.h"
 #include "formats/page.h"
 #include "tightkv/c_api.h"
@@ -27,6 +28,9 @@ NB_MODULE(_core, module) {
   const tightkv::LayerOptions defaults;
   module.attr("DEFAULT_FORMAT") = tightkv::detail::info_of(defaults.format).name;
   module.attr("DEFAULT_RECENT") = defaults.recent;
+  module.attr("DEFAULT_POLICY") = tightkv::detail::kDefaultPolicy;
+  module.attr("POLICY_OF_KEYS") = tightkv::detail::kPolicyOfKeys;
+  module.attr("DEFAULT_SUMMARIES") = tightkv::detail::kDefaultSummaries;
   module.attr("PAGE_TOKENS") = tightkv::detail::kPageTokens;
   nanobind::dict variables;
   for (const std::string_view name : tightkv::detail::kHostOptions)

@@ -42,8 +42,9 @@ class Cache:
             layer with a window.
         window: A query sees this many last tokens, its own included, and the sinks. Older pages
             are freed.
-        policy: What scores tokens for eviction: a name, a `Policy` or a function. With none,
-            nothing is tracked, and `evict` uses "keydiff".
+        policy: What scores tokens for eviction: a name, a `Policy` or a function. The default is
+            "far_echo", or "keydiff" for tokens that came without queries. A cache that never
+            evicts is faster with "keydiff", which tracks nothing.
         budget: The cache evicts by itself, down to this many tokens a head, on average over the
             layers without a window.
         rope: The model's rotary embedding, for the features that move tokens or queries. Keys and

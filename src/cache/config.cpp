@@ -80,7 +80,8 @@ std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
          .window = layer.window.value_or(0),
          .rope = layer.rope,
          .shift_sinks = options.shift_sinks,
-         .skip_values = options.skip_values && *layer.value_format != Format::kExact});
+         .skip_values = options.skip_values && *layer.value_format != Format::kExact,
+         .scored = !options.policy && !layer.window});
   }
   return configs;
 }

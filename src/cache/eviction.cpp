@@ -58,6 +58,7 @@ ScoredLane with_scores(const SequenceState& sequence, const LayerRef& ref, const
 void thin_lane(const LayerRef& ref, Lane& lane, const ScoredLane& scored) {
   const std::ptrdiff_t evicted = std::count(scored.keep.begin(), scored.keep.end(), 0);
   if (evicted == 0 && scored.summaries <= scored.reserved) return;
+  lane.forget_recent_calls(ref.runtime.pool);
   Packing packing(ref, lane, scored.keep);
   const LaneFormat& format = ref.config.format;
   const std::size_t room = packing.bytes_freed() + summary_bytes(format, scored.summaries);
@@ -71,14 +72,15 @@ void thin_lane(const LayerRef& ref, Lane& lane, const ScoredLane& scored) {
 void evict_to(Transaction& transaction, SequenceState& sequence, Quota quota, const Scores* given,
               std::optional<Share> share) {
   CacheState& cache = *sequence.cache;
-  quota.summaries = cache.policy.summaries();
+  const ActivePolicy& policy = cache.policy.for_sequence(sequence.layers);
+  quota.summaries = policy.summaries();
   Scores own(sequence.layers.size());
   std::vector<ScoredLane> scored;
   std::vector<std::pair<int, int>> places;  // The layer and head of each.
   for (int layer = 0; layer < std::ssize(own); ++layer) {
     const LayerRef ref = sequence.layer(layer);
     if (ref.config.window != 0) continue;
-    if (given == nullptr) own[layer] = cache.policy.score(ref);
+    if (given == nullptr) own[layer] = policy.score(ref);
     const LayerScores& scores = (given != nullptr ? *given : own)[layer];
     for (int head = 0; head < ref.config.heads; ++head) {
       scored.push_back(with_scores(sequence, ref, ref.layer.lanes[head], scores[head]));
@@ -90,7 +92,9 @@ void evict_to(Transaction& transaction, SequenceState& sequence, Quota quota, co
   for (std::size_t first = 0; first < scored.size(); first += by_layer.back().size()) {
     by_layer.emplace_back(&scored[first], cache.layers[places[first].first].heads);
   }
-  select_tokens(by_layer, quota, share.value_or(cache.policy.share()));
+  // Nothing says that the caller's own scores can be compared between heads.
+  const bool unranked = given != nullptr && !cache.options.policy;
+  select_tokens(by_layer, quota, share.value_or(unranked ? Share::kHead : policy.share()));
   cache.runtime.executor.run(scored.size(), [&](std::size_t i) {
     const LayerRef ref = sequence.layer(places[i].first);
     thin_lane(ref, ref.layer.lanes[places[i].second], scored[i]);
@@ -150,6 +154,7 @@ void retain_positions(SequenceState& sequence, int layer, int head,
   }
   Transaction transaction(ref.runtime.pool);
   transaction.edit(lane, 0);
+  lane.forget_recent_calls(ref.runtime.pool);
   Packing(ref, lane, keep).install();
   write_summaries(ref, lane, {});
   transaction.commit();

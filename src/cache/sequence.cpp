@@ -114,7 +114,7 @@ std::vector<float> Sequence::scores(int layer, int head) const {
   if (ref.config.window != 0) {
     refuse("layer ", layer, " has a window, so no policy scores it; ask for a layer without one");
   }
-  return self->cache->policy.score(ref)[head];
+  return self->cache->policy.for_sequence(self->layers).score(ref)[head];
 }
 
 void Sequence::close() noexcept {

@@ -8,7 +8,7 @@ namespace tightkv::detail {
 CacheState::CacheState(const CacheOptions& given)
     : options(resolve(given)),
       layers(layer_configs(options)),
-      policy(options.policy.value_or(Policy{.name = "keydiff"}), layers),
+      policy(options, layers),
       runtime{Pool(options.allocator, options.max_bytes), active_kernels(),
               Executor(options.threads, options.parallel_for)} {}
 
@@ -22,7 +22,10 @@ const LayerConfig& CacheState::config(int layer) const {
 
 std::vector<Layer> CacheState::empty_layers() const {
   std::vector<Layer> empty(layers.size());
-  for (std::size_t i = 0; i < empty.size(); ++i) empty[i].lanes.resize(layers[i].heads);
+  for (std::size_t i = 0; i < empty.size(); ++i) {
+    empty[i].lanes.resize(layers[i].heads);
+    empty[i].scored = layers[i].scored;
+  }
   return empty;
 }
 

@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "common/errors.h"
+#include "eviction/defaults.h"
 #include "eviction/query_sample.h"
+#include "eviction/undo.h"
 
 // Each name is a file in policies/.
 #define TIGHTKV_FOR_EACH_POLICY(X) \
@@ -62,10 +64,17 @@ void Parameters::refuse_the_rest() const {
   }
 }
 
+ActivePolicy::ActivePolicy(const CacheOptions& options, std::span<const LayerConfig> layers)
+    : ActivePolicy(options.policy.value_or(default_policy(options)), layers) {
+  if (!options.policy)
+    of_keys_ = std::make_unique<ActivePolicy>(Policy{.name = std::string(kPolicyOfKeys)}, layers);
+}
+
 ActivePolicy::ActivePolicy(const Policy& policy, std::span<const LayerConfig> layers)
     : info_(&find_policy(policy.name)),
       share_(policy.share.value_or(info_->share)),
-      summaries_(policy.summaries) {
+      summaries_(policy.summaries),
+      has_default_tally_(policy.name == kDefaultPolicy && policy.parameters.empty()) {
   check_range("summaries", summaries_, 0, kMaxSummaries);
   Parameters parameters(policy);
   scorer_ = info_->make(parameters);
@@ -78,42 +87,55 @@ ActivePolicy::ActivePolicy(const Policy& policy, std::span<const LayerConfig> la
   }
 }
 
+const ActivePolicy& ActivePolicy::for_sequence(std::span<const Layer> layers) const {
+  return of_keys_ && mostly_unscored(layers) ? *of_keys_ : *this;
+}
+
 void ActivePolicy::score_by(ScoringFunction function) { function_ = std::move(function); }
 
 // A score compares tokens across the whole lane, so no policy knows of chunks.
 
 void ActivePolicy::observe(const LayerRef& ref, Queries queries) const {
-  if (ref.config.window != 0) return;
+  if (!follows(ref)) return;
   queries.mask.chunk = 0;
+  if (info_->totals != Totals::kNone) note_call(ref, queries);
   scorer_->observe(ref, queries);
   if (summaries_ != 0) sample_queries(ref, queries);
 }
 
 void ActivePolicy::observe_once_sealed(const LayerRef& ref, Queries queries) const {
   queries.mask.chunk = 0;
-  if (ref.config.window == 0) scorer_->observe_once_sealed(ref, queries);
+  if (follows(ref)) scorer_->observe_once_sealed(ref, queries);
 }
 
 void ActivePolicy::truncate(const LayerRef& ref) const {
+  if (info_->totals != Totals::kNone && follows(ref)) take_back_queries(ref, *scorer_);
   scorer_->truncate(ref);
   trim_query_sample(ref);
 }
 
 bool ActivePolicy::valid_state(const LayerConfig& config, const Lane& lane) const {
-  return scorer_->valid_memory(config, lane) && valid_query_sample(config.format, lane);
+  return scorer_->valid_memory(config, lane) && valid_query_sample(config.format, lane) &&
+         valid_undo(config, lane, *scorer_);
 }
 
 LayerScores ActivePolicy::score(const LayerRef& ref) const {
   if (function_) return call_scoring_function(function_, ref);
   for (const Lane& lane : ref.layer.lanes) {
-    if (info_->needs_queries && lane.held != 0 && lane.attachments[kTally] == nullptr &&
-        lane.attachments[kPolicyMemory] == nullptr) {
+    if (info_->needs_queries && !of_keys_ && lane.held != 0 &&
+        lane.attachments[kTally] == nullptr && lane.attachments[kPolicyMemory] == nullptr) {
       refuse("policy \"", info_->name, "\" scores by queries, and has none for these ",
              ref.layer.length, " tokens; fill the sequence with attend instead of append, attend ",
              "again after a long rollback, or use a policy such as \"keydiff\"");
     }
   }
   LayerScores scores = scorer_->score(ref);
+  const std::vector<Lane>& lanes = ref.layer.lanes;
+  if (of_keys_ && std::any_of(lanes.begin(), lanes.end(), count_unscored)) {
+    const LayerScores by_keys = of_keys_->score(ref);
+    for (std::size_t head = 0; head < lanes.size(); ++head)
+      rank_unscored(lanes[head], by_keys[head], scores[head]);
+  }
   for (const std::vector<float>& lane : scores) {
     if (std::any_of(lane.begin(), lane.end(), [](float score) { return std::isnan(score); })) {
       refuse("policy \"", info_->name, "\" overflows float32 on these keys and queries; ",

@@ -58,11 +58,15 @@ class Parameters {
   std::vector<Known> known_;
 };
 
+/// Where a policy adds up what all queries have done.
+enum class Totals : std::uint8_t { kNone, kTally, kMemory };
+
 struct PolicyInfo {
   std::string_view name;
   Share share;  // What suits its scores.
   bool needs_queries;
   bool needs_rope;
+  Totals totals = Totals::kNone;
   std::unique_ptr<Scorer> (*make)(Parameters& parameters);
 };
 
@@ -75,14 +79,23 @@ std::unique_ptr<Scorer> make_scorer(Parameters& parameters) {
   }
 }
 
-/// A policy with its parameters.
+/// A policy with its parameters: the one that the options name, or else the default.
 class ActivePolicy {
  public:
+  ActivePolicy(const CacheOptions& options, std::span<const LayerConfig> layers);
   ActivePolicy(const Policy& policy, std::span<const LayerConfig> layers);
+
+  /// The one that scores a sequence with these layers.
+  [[nodiscard]] const ActivePolicy& for_sequence(std::span<const Layer> layers) const;
 
   [[nodiscard]] Share share() const { return share_; }
 
   [[nodiscard]] int summaries() const { return summaries_; }
+
+  [[nodiscard]] bool has_tally() const { return info_->totals == Totals::kTally; }
+
+  /// Whether its tally is the default policy's, which the prefixes of a store carry.
+  [[nodiscard]] bool has_default_tally() const { return has_default_tally_; }
 
   /// Makes a cache whose policy is "function" score by `function`. Call before it has sequences.
   void score_by(ScoringFunction function);
@@ -102,11 +115,17 @@ class ActivePolicy {
   [[nodiscard]] bool valid_state(const LayerConfig& config, const Lane& lane) const;
 
  private:
+  [[nodiscard]] bool follows(const LayerRef& ref) const {
+    return ref.config.window == 0 && (!of_keys_ || ref.layer.scored);
+  }
+
   const PolicyInfo* info_;
   Share share_;
   int summaries_;
+  bool has_default_tally_;
   ScoringFunction function_;
   std::unique_ptr<Scorer> scorer_;
+  std::unique_ptr<ActivePolicy> of_keys_;  // Only the default has one to fall back on.
 };
 
 /// Calls `score(lane, scores)` for every lane that holds tokens, in parallel, with zeros to fill

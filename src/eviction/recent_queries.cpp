@@ -201,7 +201,7 @@ std::int64_t RecentQueryScorer::add_mean_attention(const LayerRef& ref, const La
   ref.runtime.kernels.weigh(ref.config.format, lane.pages, loaded.for_kernels(ref.config.rotary()),
                             Reduction::kSum, weights.data());
   for (float& weight : weights) weight /= static_cast<float>(rows);
-  fold_page_weights(lane, weights.data(), Reduction::kSum, scores.data());
+  fold_page_weights(lane.pages, weights.data(), Reduction::kSum, scores.data());
   return positions[0];
 }
 

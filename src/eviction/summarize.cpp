@@ -87,7 +87,7 @@ class Viewpoint {
     auto* by_slot = scratch.zeros<float>(lane.pages.size() * kPageTokens);
     kernels.weigh(format, lane.pages, queries_, Reduction::kSum, by_slot);
     std::fill(weights_.begin(), weights_.end(), 0.0F);
-    fold_page_weights(lane, by_slot, Reduction::kSum, weights_.data());
+    fold_page_weights(lane.pages, by_slot, Reduction::kSum, weights_.data());
   }
 
   const LayerRef& ref_;

@@ -2,6 +2,7 @@
 
 #include "common/errors.h"
 #include "lanes/summaries.h"
+#include "lanes/tally_block.h"
 
 namespace tightkv::detail {
 namespace {
@@ -34,15 +35,11 @@ std::size_t split_at(Transaction& transaction, const LaneFormat& format, Lane& l
 /// Drops the scores of `count` tokens, from number `first` of those held.
 void drop_from_tally(Pool& pool, Lane& lane, std::int64_t first, std::int64_t count) {
   if (count == 0 || first >= lane.tallied) return;
-  const std::int64_t later = std::max<std::int64_t>(lane.tallied - first - count, 0);
-  if (later != 0) {
-    const auto* old = lane.attachment<float>(kTally);
-    Pool::NewBlock block = pool.allocate(sizeof(float) * (first + later));
-    std::copy_n(old + first + count, later,
-                std::copy_n(old, first, reinterpret_cast<float*>(block.get())));
-    lane.attach(pool, kTally, std::move(block));
-  }
-  lane.tallied = first + later;
+  Scratch scratch;
+  const std::span<float> tally = load_tally(lane, lane.tallied, scratch);
+  const auto end = std::copy(tally.begin() + std::min(first + count, lane.tallied), tally.end(),
+                             tally.begin() + first);
+  store_tally(pool, lane, {tally.begin(), end});
 }
 
 void turn_pages(std::span<Page> pages, std::int64_t by) {
@@ -60,6 +57,7 @@ void reset_if_empty(const LayerRef& ref) {
   if (ref.layer.length != 0) return;
   ref.layer.edited = false;
   ref.layer.new_defaults = true;
+  ref.layer.scored = ref.config.scored;
   for (Lane& lane : ref.layer.lanes) {
     for (int which = 0; which < kAttachmentCount; ++which) {
       lane.attach(ref.runtime.pool, static_cast<Attachment>(which), nullptr);
@@ -117,6 +115,7 @@ void cut_range(Transaction& transaction, const LayerRef& ref, const PositionRang
     std::int64_t older = 0;
     for (const Page& page : std::span(lane.pages).first(begin)) older += page.count;
     drop_from_tally(ref.runtime.pool, lane, older, held - lane.held);
+    lane.forget_recent_calls(ref.runtime.pool);
     if (held - lane.held != range.size()) drop_summaries_from(ref, lane, range.start);
   }
 }

@@ -25,6 +25,7 @@ struct LayerConfig {
   std::optional<Rope> rope;
   bool shift_sinks = false;
   bool skip_values = false;
+  bool scored = false;  // That of a new layer.
 
   /// Null unless the layer is known to embed positions in its keys.
   [[nodiscard]] const Rope* rotary() const {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lanes/survivors.h"
+#include "lanes/tally_block.h"
 
 namespace tightkv::detail {
 namespace {
@@ -118,17 +119,14 @@ class Packer {
 };
 
 void pack_tally(Pool& pool, Lane& lane, std::span<const std::uint8_t> keep) {
-  const auto* old = lane.attachment<float>(kTally);
-  if (old == nullptr) return;
-  keep = keep.first(lane.tallied);
-  const std::ptrdiff_t kept = std::count(keep.begin(), keep.end(), 1);
-  Pool::NewBlock block = pool.allocate(sizeof(float) * kept);
-  auto* tally = reinterpret_cast<float*>(block.get());
-  for (std::size_t i = 0; i < keep.size(); ++i) {
-    if (keep[i] != 0) *tally++ = old[i];
+  if (lane.attachments[kTally] == nullptr) return;
+  Scratch scratch;
+  const std::span<float> tally = load_tally(lane, lane.tallied, scratch);
+  std::size_t kept = 0;
+  for (std::size_t i = 0; i < tally.size(); ++i) {
+    if (keep[i] != 0) tally[kept++] = tally[i];
   }
-  lane.attach(pool, kTally, std::move(block));
-  lane.tallied = kept;
+  store_tally(pool, lane, tally.first(kept));
 }
 
 /// A block that neighbours share counts once.

@@ -17,11 +17,14 @@ namespace tightkv::detail {
 enum Attachment : std::uint8_t {
   kQueryMoments,  // For query-aware rounding.
   kHomeAnchor,    // Only in files of version 1. Pages have their own copy, so it is never read.
-  kTally,         // The policy's running score for each token, as floats.
+  kTally,         // The policy's running score for each token; see lanes/tally_block.h.
   kPolicyMemory,  // What else the policy remembers.
   kBalance,       // What the balance of new pages follows.
   kQuerySample,   // The queries that summaries are fitted to.
   kSummaries,     // Stand-ins for evicted tokens.
+  kTallyChanges,  // These three let a rollback take queries back; see eviction/undo.h.
+  kEarlierMemory,
+  kLastCall,
   kAttachmentCount,
 };
 
@@ -29,6 +32,7 @@ enum Attachment : std::uint8_t {
 struct LaneHeader {
   std::int64_t held = 0;     // Tokens in the pages.
   std::int64_t tallied = 0;  // The oldest so many have an entry in kTally.
+  bool short_tally = false;  // Each takes 16 bits.
   std::array<std::byte*, kAttachmentCount> attachments{};
 };
 
@@ -47,6 +51,12 @@ struct Lane : LaneHeader {
     attachments[which] = block.release();
   }
 
+  /// Call when tokens leave from anywhere but the end.
+  void forget_recent_calls(Pool& pool) noexcept {
+    for (const Attachment which : {kTallyChanges, kEarlierMemory, kLastCall})
+      attach(pool, which, nullptr);
+  }
+
   template <class T>
   [[nodiscard]] const T* attachment(Attachment which) const {
     return reinterpret_cast<const T*>(attachments[which]);
@@ -59,6 +69,7 @@ struct LayerHeader {
   std::int64_t horizon = 0;  // The window has freed what lay between the sinks and this position.
   bool edited = false;       // Tokens were removed or turned, so it is no model's work on a prefix.
   bool new_defaults = true;  // If not, it was saved under a policy's first defaults, which stay.
+  bool scored = false;       // The default policy follows its queries.
 };
 
 struct Layer : LayerHeader {

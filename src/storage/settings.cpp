@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "eviction/defaults.h"
 #include "eviction/select.h"
 #include "formats/dtype.h"
 #include "formats/format.h"
@@ -133,6 +134,12 @@ Settings::Settings(const CacheOptions& options) {
   }
 }
 
+Settings Settings::of_prefixes(CacheOptions options) {
+  options.policy.reset();
+  options.budget.reset();
+  return Settings(options);
+}
+
 Settings Settings::of_store(CacheOptions options) {
   if (options.policy) options.policy->summaries = 0;
   return Settings(options);
@@ -158,6 +165,12 @@ void Settings::check(std::string_view saved_text) const {
   Json& policy = saved.root["policy"];
   if (policy.is_object() && policy["summaries"] == 0 && own.root["policy"].is_object()) {
     own.root["policy"]["summaries"] = 0;
+  }
+  // Nor does what was saved under the default policy's name, in a cache that names none.
+  if (policy.is_object() && own.root["policy"].is_null() &&
+      policy["name"] == std::string(kDefaultPolicy) && policy["parameters"].empty() &&
+      policy["share"].is_null()) {
+    own.root["policy"] = policy;
   }
   const std::string differences = settings_difference(saved.root, own.root);
   if (differences.empty()) return;

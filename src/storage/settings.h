@@ -14,7 +14,10 @@ class Settings {
   /// From options that have been resolved.
   explicit Settings(const CacheOptions& options);
 
-  /// Those of a prefix store's keys and entries. Caches share them, whatever their summaries.
+  /// Those of a store's prefixes, whose pages depend on no policy and no budget.
+  static Settings of_prefixes(CacheOptions options);
+
+  /// Those of what a store keeps whole. Caches share them, whatever their summaries.
   static Settings of_store(CacheOptions options);
 
   /// As a snapshot has them.

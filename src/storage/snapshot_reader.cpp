@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cache/eviction.h"
+#include "lanes/tally_block.h"
 #include "storage/lane_checks.h"
 #include "storage/snapshot.h"
 #include "storage/versions.h"
@@ -25,12 +26,13 @@ class SnapshotReader {
         cache_(cache),
         pending_(cache) {}
 
-  PendingContents read(const Settings& settings, std::vector<std::byte>& extra) {
+  PendingContents read(const Settings& settings, std::vector<std::byte>& extra, bool is_step) {
     settings.check(header_.settings);
     read_tables();
-    check_room_for(cache_, block_bytes_);
+    check_room_for(cache_, block_bytes_ - tally_bytes_ / 2);
     read_blocks();
     share_blocks();
+    settle_tallies(!is_step || cache_.policy.has_default_tally());
     check_lanes();
     extra = read_tensor<std::byte>(kExtra);
     return std::move(pending_);
@@ -91,6 +93,7 @@ class SnapshotReader {
     for (std::size_t i = 0; i < layer_rows.size(); ++i) {
       check(i, fault_in(cache_.layers[i], layer_rows[i]));
       static_cast<LayerHeader&>(pending_.layers[i]) = layer_rows[i];
+      pending_.layers[i].scored = layer_rows[i].scored && cache_.layers[i].scored;
       for (Lane& lane : pending_.layers[i].lanes) {
         const auto pages = static_cast<std::uint64_t>(lane_row->pages);
         if (pages > pages_left.size()) check(i, "more pages than the file lists");
@@ -132,6 +135,8 @@ class SnapshotReader {
       if (bytes == LaneRow::kAbsent) continue;
       list_block(layer, lane.attachments[which], bytes);
       if (which != kTally) continue;
+      pending_.layers[layer].scored = cache_.layers[layer].scored;
+      tally_bytes_ += bytes;
       lane.tallied = bytes / std::int64_t{sizeof(float)};
       if (bytes % sizeof(float) != 0 || lane.tallied > lane.held) {
         check(layer, "scores for tokens that it does not hold");
@@ -171,6 +176,19 @@ class SnapshotReader {
     }
   }
 
+  /// Makes them as short as they were when saved, or drops them.
+  void settle_tallies(bool wanted) {
+    for (Layer& layer : pending_.layers) {
+      for (Lane& lane : layer.lanes) {
+        if (lane.attachments[kTally] == nullptr) continue;
+        Scratch scratch;
+        store_tally(cache_.runtime.pool, lane,
+                    load_tally(lane, wanted ? lane.tallied : 0, scratch));
+        if (!wanted) lane.attach(cache_.runtime.pool, kTally, nullptr);
+      }
+    }
+  }
+
   void check_lanes() const {
     for (std::size_t i = 0; i < pending_.layers.size(); ++i) {
       for (const Lane& lane : pending_.layers[i].lanes) {
@@ -187,13 +205,14 @@ class SnapshotReader {
   PendingContents pending_;
   std::vector<Destination> destinations_;
   std::uint64_t block_bytes_ = 0;
+  std::uint64_t tally_bytes_ = 0;
 };
 
 }  // namespace
 
 PendingContents read_snapshot(const Source& source, CacheState& cache, const Settings& settings,
-                              std::vector<std::byte>& extra) {
-  return SnapshotReader(source, cache).read(settings, extra);
+                              std::vector<std::byte>& extra, bool is_step) {
+  return SnapshotReader(source, cache).read(settings, extra, is_step);
 }
 
 std::string read_snapshot_settings(const Source& source) {

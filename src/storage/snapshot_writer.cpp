@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "lanes/tally_block.h"
 #include "storage/snapshot.h"
 #include "storage/versions.h"
 
@@ -63,7 +64,10 @@ void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& l
                       [&](std::span<const Page> entries) { write_block(writer, format, entries); });
   for (const auto& [name, which] : kStoredAttachments) {
     const std::int64_t bytes = attachment_bytes(lane, which);
-    if (bytes > 0) writer.write({lane.attachments[which], static_cast<std::size_t>(bytes)});
+    if (bytes <= 0) continue;
+    Scratch scratch;
+    writer.write(which == kTally ? std::as_bytes(load_tally(lane, lane.tallied, scratch))
+                                 : std::span<const std::byte>(lane.attachments[which], bytes));
   }
 }
 

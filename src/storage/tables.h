@@ -17,6 +17,7 @@ inline constexpr auto kLayerColumns = std::to_array<Column<LayerHeader>>({
     {"horizon", Member<&LayerHeader::horizon>(), 0},
     {"edited", Member<&LayerHeader::edited>(), 0},
     {"new_defaults", Member<&LayerHeader::new_defaults>(), 0},
+    {"scored", Member<&LayerHeader::scored>(), 0},
 });
 
 /// A file lists positions as they now are, so it has no `shift`.
@@ -53,6 +54,9 @@ inline constexpr auto kStoredAttachments = std::to_array<StoredAttachment>({
     {"balance", kBalance},
     {"query_sample", kQuerySample},
     {"summaries", kSummaries},
+    {"tally_changes", kTallyChanges},
+    {"earlier_memory", kEarlierMemory},
+    {"last_call", kLastCall},
 });
 
 static_assert(kStoredAttachments.size() == kAttachmentCount, "name each attachment above");

@@ -13,13 +13,14 @@ TENSORS = ["layers", "lanes", "protected", "pages", "blocks", "extra"]
 DTYPES = {"int64": "I64", "uint8": "U8"}
 ATTACHMENTS = ["query_moments", "home_anchor", "tally", "policy_memory"]
 ATTACHMENTS += ["balance", "query_sample", "summaries"]
+ATTACHMENTS += ["tally_changes", "earlier_memory", "last_call"]
 VERSION_1_COLUMNS = {
     "layers": "length horizon",
     "lanes": "pages query_moments home_anchor tally policy_memory",
     "pages": "first last count capacity anchors listed has_home",
 }
 IF_ABSENT = {
-    "layers": {"horizon": 0, "edited": 0, "new_defaults": 0},
+    "layers": {"horizon": 0, "edited": 0, "new_defaults": 0, "scored": 0},
     "lanes": dict.fromkeys(ATTACHMENTS, -1),
     "pages": dict.fromkeys(
         ["listed", "has_home", "start", "turn", "shares", "gaps", "balanced"], 0

@@ -25,6 +25,7 @@ std::vector<std::span<std::byte>> ranges_of(const std::vector<LayerRows>& tensor
 
 Cache cache_in(Slabs& slabs, CacheOptions options) {
   options.allocator = slabs.allocator();
+  options.policy = Policy{.name = "keydiff"};  // Nothing is evicted, and it tracks nothing.
   try {
     return Cache(options);
   } catch (const std::invalid_argument& refusal) {

@@ -40,6 +40,7 @@ def _new_layer(k: Tensor, format: str, recent: int, window: int) -> _Layer:
         dtype=_exact_dtype(k.dtype, format),
         recent=recent,
         window=window or None,
+        policy="keydiff",  # Nothing is evicted, and it tracks nothing.
     )
     return _Layer(cache, [cache.sequence() for _ in range(len(k))])
 

@@ -59,6 +59,7 @@ extern const PolicyInfo kInfo{.name = "echo",
                               .share = Share::kModel,
                               .needs_queries = true,
                               .needs_rope = true,
+                              .totals = Totals::kTally,
                               .make = make_scorer<Echo>};
 
 }  // namespace tightkv::detail::echo

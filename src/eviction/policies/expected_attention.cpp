@@ -212,6 +212,7 @@ extern const PolicyInfo kInfo{.name = "expected_attention",
                               .share = Share::kLayer,
                               .needs_queries = true,
                               .needs_rope = true,
+                              .totals = Totals::kMemory,
                               .make = make_scorer<ExpectedAttention>};
 
 }  // namespace tightkv::detail::expected_attention

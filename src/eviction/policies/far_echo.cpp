@@ -37,8 +37,8 @@ class Asking {
         sink_pages_(pages_before(lane_, ref.config.sinks)),
         end_page_(pages_before(lane_, end)) {}
 
-  /// On entry, each query's `newest` is its position.
-  void weigh(const Distances& distances, float* weights) const {
+  /// On entry, each query's `newest` is its position. `weights` start at `first_page`.
+  void weigh(const Distances& distances, std::size_t first_page, float* weights) const {
     Scratch scratch;
     const float* rivals = near_log_sums(scratch);
     for (int row = 0, rows = 0; row < queries_.count; row += rows) {
@@ -49,7 +49,7 @@ class Asking {
       turn(end_ + distances.ahead - position, row, rows);
     }
     see(0);
-    weigh_with_sinks(distances.reach, weights);
+    weigh_with_sinks(distances.reach, first_page, weights);
 
     turn(distances.far - distances.ahead, 0, queries_.count);
     const std::int64_t start = std::max(end_ - distances.chunk, ref_.config.sinks);
@@ -58,7 +58,7 @@ class Asking {
     rows.rivals = rivals;
     const std::size_t first = std::min(page_reaching(lane_, start), end_page_);
     ref_.runtime.kernels.weigh(ref_.config.format, pages(first, end_page_), rows, Reduction::kMax,
-                               weights + first * kPageTokens);
+                               weights + (first - first_page) * kPageTokens);
   }
 
  private:
@@ -94,7 +94,7 @@ class Asking {
   }
 
   /// Over the sinks, which are not scored, and the pages of about `reach` tokens before the end.
-  void weigh_with_sinks(int reach, float* weights) const {
+  void weigh_with_sinks(int reach, std::size_t first_page, float* weights) const {
     const std::size_t sinks = std::min(sink_pages_, end_page_);
     const std::size_t count =
         std::min<std::size_t>(ceil_div(reach, kPageTokens), end_page_ - sinks);
@@ -105,10 +105,10 @@ class Asking {
                 std::copy_n(lane_.pages.begin(), sinks, seen.begin()));
     auto* own = scratch.zeros<float>(seen.size() * kPageTokens);
     float* scored = own + sinks * kPageTokens;
-    std::copy_n(weights + first * kPageTokens, count * kPageTokens, scored);
+    std::copy_n(weights + (first - first_page) * kPageTokens, count * kPageTokens, scored);
     ref_.runtime.kernels.weigh(ref_.config.format, seen, queries_.for_kernels(ref_.config.rotary()),
                                Reduction::kMax, own);
-    std::copy_n(scored, count * kPageTokens, weights + first * kPageTokens);
+    std::copy_n(scored, count * kPageTokens, weights + (first - first_page) * kPageTokens);
   }
 
   const LayerRef& ref_;
@@ -139,14 +139,19 @@ class FarEcho final : public RecentQueryScorer {
       chunk.tensor = slice_of(queries.tensor, first - before, before + count);
       chunk.length -= queries.tokens() - first - count;
       chunk.mask = {};
-      const auto weigh = [&](int head, std::int64_t first_row, int rows, float* weights) {
+      const auto weigh = [&](int head, std::int64_t first_row, int rows, std::size_t first_page,
+                             float* weights) {
         Scratch scratch;
         const LoadedQueries own(ref.runtime.kernels, chunk, head, first_row, rows, scratch);
         const bool starts_call = first == 0 && first_row == 0;
         const LoadedQueries all = starts_call ? after_remembered(ref, head, own, scratch) : own;
-        Asking(ref, head, all, chunk.length).weigh(distances_, weights);
+        Asking(ref, head, all, chunk.length).weigh(distances_, first_page, weights);
       };
-      tally_rows(ref, chunk.rows(), Reduction::kMax, std::cref(weigh));
+      tally_rows(ref, queries, chunk.rows(),
+                 {.reduction = Reduction::kMax,
+                  .pages = most_pages_weighed(ref, chunk.length),
+                  .coarse = true},
+                 std::cref(weigh));
     }
     remember_queries(ref, queries, kTokensBefore, 0);
   }
@@ -170,6 +175,18 @@ class FarEcho final : public RecentQueryScorer {
   }
 
  private:
+  /// By the chunk that ends at `end`, counted from the end of a lane.
+  [[nodiscard]] std::size_t most_pages_weighed(const LayerRef& ref, std::int64_t end) const {
+    const std::size_t reach = ceil_div(distances_.reach, kPageTokens);
+    const std::int64_t start = std::max(end - distances_.chunk, ref.config.sinks);
+    std::size_t most = 0;
+    for (const Lane& lane : ref.layer.lanes) {
+      most = std::max({most, lane.pages.size() - pages_before(lane, end) + reach,
+                       lane.pages.size() - page_reaching(lane, start)});
+    }
+    return most;
+  }
+
   /// The queries remembered from the call before, and then `own`.
   static LoadedQueries after_remembered(const LayerRef& ref, int head, const LoadedQueries& own,
                                         Scratch& scratch) {
@@ -199,6 +216,7 @@ extern const PolicyInfo kInfo{.name = "far_echo",
                               .share = Share::kModel,
                               .needs_queries = true,
                               .needs_rope = false,
+                              .totals = Totals::kTally,
                               .make = make_scorer<FarEcho>};
 
 }  // namespace tightkv::detail::far_echo

@@ -36,6 +36,7 @@ extern const PolicyInfo kInfo{.name = "h2o",
                               .share = Share::kHead,
                               .needs_queries = true,
                               .needs_rope = false,
+                              .totals = Totals::kTally,
                               .make = make_scorer<HeavyHitters>};
 
 }  // namespace tightkv::detail::h2o

@@ -14,7 +14,7 @@ class BackendStorage final : public PartStorage {
   BackendStorage(std::shared_ptr<CacheState> cache, std::shared_ptr<PrefixBackend> backend,
                  std::chrono::duration<double> timeout)
       : cache_(std::move(cache)),
-        settings_(Settings::of_store(cache_->options)),
+        settings_{Settings::of_prefixes(cache_->options), Settings::of_store(cache_->options)},
         backend_(std::move(backend)),
         timeout_(timeout) {}
 
@@ -22,9 +22,15 @@ class BackendStorage final : public PartStorage {
     std::set<Part> found;
     if (parts.empty()) return found;
     attempt(call, [&] {
-      const std::vector<bool> present = backend_->contains(keys_of(call, parts));
-      for (std::size_t i = 0; i < std::min(parts.size(), present.size()); ++i) {
-        if (present[i]) found.insert(parts[i]);
+      call.older.clear();
+      PrefixBackend::Keys keys = keys_of(call, parts);
+      if (settings_[kOwn].text() != settings_[kShared].text()) {
+        for (const Part& part : parts) keys.push_back(to_hex(call.prefix->key(part, kOwn)));
+      }
+      const std::vector<bool> present = backend_->contains(keys);
+      for (std::size_t i = 0; i < std::min(keys.size(), present.size()); ++i) {
+        const Part& part = parts[i % parts.size()];
+        if (present[i] && found.insert(part).second && i >= parts.size()) call.older.insert(part);
       }
     });
     return found;
@@ -57,7 +63,7 @@ class BackendStorage final : public PartStorage {
       std::vector<PrefixBackend::Bytes> values;
       for (const Part& part : batch) {
         MemorySink sink;
-        write_snapshot(sink, *cache_, settings_, cut_part(sequence, part),
+        write_snapshot(sink, *cache_, settings_[root_of(call, part)], cut_part(sequence, part),
                        sha256(call.prefix->label(part)));
         if (sink.written.size() > room) break;
         room -= sink.written.size();
@@ -84,9 +90,14 @@ class BackendStorage final : public PartStorage {
   }
 
  private:
+  static Root root_of(const StoreCall& call, const Part& part) {
+    return part.kind == Part::kWhole || call.older.contains(part) ? kOwn : kShared;
+  }
+
   static PrefixBackend::Keys keys_of(const StoreCall& call, std::span<const Part> parts) {
     PrefixBackend::Keys keys;
-    for (const Part& part : parts) keys.push_back(to_hex(call.prefix->key(part)));
+    for (const Part& part : parts)
+      keys.push_back(to_hex(call.prefix->key(part, root_of(call, part))));
     return keys;
   }
 
@@ -124,8 +135,10 @@ class BackendStorage final : public PartStorage {
   [[nodiscard]] std::shared_ptr<const OwnedContents> parse(const StoreCall& call, const Part& part,
                                                            std::span<const std::byte> value) const {
     std::vector<std::byte> extra;
-    PendingContents pending = read_snapshot(MemorySource(value), *cache_, settings_, extra);
-    const std::vector<std::byte> label = call.prefix->label(part);
+    const Root root = root_of(call, part);
+    PendingContents pending = read_snapshot(MemorySource(value), *cache_, settings_[root], extra,
+                                            part.kind != Part::kWhole);
+    const std::vector<std::byte> label = call.prefix->label(part, root);
     // Entries of earlier releases have the label itself.
     const bool labelled = std::ranges::equal(extra, sha256(label)) || extra == label;
     if (!labelled || !holds_part(*cache_, pending, part)) {
@@ -135,7 +148,7 @@ class BackendStorage final : public PartStorage {
   }
 
   std::shared_ptr<CacheState> cache_;
-  Settings settings_;
+  std::array<Settings, 2> settings_;  // For each root.
   std::shared_ptr<PrefixBackend> backend_;
   std::chrono::duration<double> timeout_;
 };

@@ -29,8 +29,7 @@ class MemoryStorage final : public PartStorage {
     Entries fresh;
     try {
       for (const Part& part : parts) {
-        auto pages =
-            std::make_shared<const OwnedContents>(sequence.cache, cut_part(sequence, part));
+        auto pages = pages_of(sequence, part);
         if (pages->bytes() > room) break;
         room -= pages->bytes();
         fresh.push_back({part, call.prefix->label(part), call.prefix->key(part), std::move(pages)});
@@ -89,6 +88,15 @@ class MemoryStorage final : public PartStorage {
   using Entries = std::list<Entry>;
   using Found = std::vector<Entries::iterator>;
   using Serials = std::map<std::int64_t, std::uint64_t>;  // Of one prefix's steps, by their ends.
+
+  /// A full cache can still share the pages that it has.
+  static std::shared_ptr<const OwnedContents> pages_of(const SequenceState& sequence,
+                                                       const Part& part) try {
+    return std::make_shared<const OwnedContents>(sequence.cache, cut_part(sequence, part));
+  } catch (const CacheFull&) {
+    return std::make_shared<const OwnedContents>(sequence.cache,
+                                                 cut_part(sequence, part, /*with_scores=*/false));
+  }
 
   [[nodiscard]] std::size_t bytes() const { return held_.total() + entry_bytes_; }
 

@@ -19,8 +19,9 @@ namespace tightkv::detail {
 struct StoreCall {
   std::shared_ptr<const Prefix> prefix;
   std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
-  std::string trouble{};  // The first thing that went wrong, for the call's one warning.
-  bool given_up = false;  // On a backend that did not answer in time.
+  std::string trouble{};   // The first thing that went wrong, for the call's one warning.
+  bool given_up = false;   // On a backend that did not answer in time.
+  std::set<Part> older{};  // The steps that were found only under the cache's own root.
 
   void complain(std::string_view text) {
     if (trouble.empty()) trouble = text;

@@ -3,6 +3,8 @@
 #include "lanes/pack.h"
 #include "lanes/read.h"
 #include "lanes/seal.h"
+#include "lanes/tally_block.h"
+#include "paging/transaction.h"
 
 namespace tightkv::detail {
 namespace {
@@ -30,9 +32,18 @@ void seal_lane(const LayerRef& ref, const Lane& origin, Lane& lane) {
   }
 }
 
+/// `origin` has lost no token, so a position is an index into its tally.
+void cut_tally(Pool& pool, const Lane& origin, const Stretch& stretch, Lane& lane) {
+  if (origin.tallied < stretch.end) return;
+  std::vector<float> tally(lane.held);
+  for (std::int64_t i = 0; i < lane.held; ++i) tally[i] = tally_entry(origin, stretch.begin + i);
+  store_tally(pool, lane, tally);
+}
+
 bool holds_stretch(const LayerConfig& config, const Lane& lane, const Part& part) {
-  const auto present = [](const std::byte* block) { return block != nullptr; };
-  if (std::any_of(lane.attachments.begin(), lane.attachments.end(), present)) return false;
+  for (int which = 0; which < kAttachmentCount; ++which) {
+    if (which != kTally && lane.attachments[which] != nullptr) return false;
+  }
   const Stretch stretch = stretch_of(part, config);
   if (stretch.empty()) return lane.pages.empty();
   const auto open = [&](const Page& page) { return sealable(config, page); };
@@ -78,7 +89,7 @@ void join_lane(std::span<const Choice> choices, std::size_t layer, std::size_t h
 
 }  // namespace
 
-PendingContents cut_part(const SequenceState& sequence, const Part& part) {
+PendingContents cut_part(const SequenceState& sequence, const Part& part, bool with_scores) {
   CacheState& cache = *sequence.cache;
   PendingContents pending(cache);
   if (part.kind == Part::kWhole) {
@@ -89,11 +100,15 @@ PendingContents cut_part(const SequenceState& sequence, const Part& part) {
   for (std::size_t i = 0; i < pending.layers.size(); ++i) {
     const LayerRef ref{cache.runtime, cache.layers[i], pending.layers[i]};
     ref.layer.length = part.end;
+    ref.layer.scored = false;
     const Stretch stretch = stretch_of(part, ref.config);
     for (int head = 0; head < ref.config.heads && !stretch.empty(); ++head) {
       const Lane& origin = sequence.layers[i].lanes[head];
       cut_lane(ref, origin, stretch, ref.layer.lanes[head]);
-      if (part.kind == Part::kSealed) seal_lane(ref, origin, ref.layer.lanes[head]);
+      if (part.kind != Part::kSealed) continue;
+      seal_lane(ref, origin, ref.layer.lanes[head]);
+      if (with_scores && cache.policy.has_default_tally() && ref.config.window == 0)
+        cut_tally(cache.runtime.pool, origin, stretch, ref.layer.lanes[head]);
     }
   }
   return pending;
@@ -124,6 +139,34 @@ Contents join_parts(const CacheState& cache, const HitPlan& plan, const LoadedPa
     for (int head = 0; head < config.heads; ++head) join_lane(choices, i, head, layer.lanes[head]);
   }
   return joined;
+}
+
+void join_scores(SequenceState& sequence, const HitPlan& plan, const LoadedParts& loaded) try {
+  Pool& pool = sequence.cache->runtime.pool;
+  std::vector<Choice> steps = choices_of(plan, loaded);
+  std::erase_if(steps, [](const Choice& choice) { return choice.part.window != 0; });
+  Transaction transaction(pool);
+  for (const LayerConfig& config : sequence.cache->layers) {
+    for (int head = 0; head < config.heads && config.window == 0; ++head) {
+      const auto piece_of = [&](const Choice& step) -> const Lane& {
+        return step.sealed->layers[config.index].lanes[head];
+      };
+      if (std::ranges::none_of(steps,
+                               [&](const Choice& step) { return piece_of(step).tallied != 0; }))
+        continue;
+      Lane& lane = sequence.layers[config.index].lanes[head];
+      transaction.edit(lane, lane.pages.size());
+      std::vector<float> tally(lane.held);
+      for (const Choice& step : steps) {
+        for (std::int64_t i = 0; i < piece_of(step).held; ++i)
+          tally[step.part.from + i] = tally_entry(piece_of(step), i);
+      }
+      store_tally(pool, lane, tally);
+    }
+  }
+  transaction.commit();
+} catch (const CacheFull&) {
+  // The tokens are right without them.
 }
 
 }  // namespace tightkv::detail

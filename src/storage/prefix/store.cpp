@@ -58,14 +58,17 @@ Store::Store(const Cache& cache, const PrefixStoreOptions& options, HashFunction
     storage_ = memory_storage();
     return;
   }
-  const std::string name =
-      std::string(1, kKeyVersion).append(Settings::of_store(cache_->options).portable_text());
-  root_ = hash_(std::as_bytes(std::span(name)));
+  const auto root_of = [&](const Settings& settings) {
+    const std::string name = std::string(1, kKeyVersion).append(settings.portable_text());
+    return hash_(std::as_bytes(std::span(name)));
+  };
+  roots_[kShared] = root_of(Settings::of_prefixes(cache_->options));
+  roots_[kOwn] = root_of(Settings::of_store(cache_->options));
   storage_ = backend_storage(cache_, std::move(backend), options.timeout);
 }
 
 StoreCall Store::begin_call(TokenIds tokens, std::string_view salt) const {
-  return {std::make_shared<const Prefix>(hash_, root_, steps_, tokens, salt)};
+  return {std::make_shared<const Prefix>(hash_, roots_, steps_, tokens, salt)};
 }
 
 HitPlan Store::plan_for(Match match, const std::set<Part>& present, std::int64_t length) const {
@@ -146,6 +149,7 @@ Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
   const bool whole = match == Match::kWhole && plan.length != 0;
   Sequence sequence = sequence_from(
       cache_, whole ? loaded.begin()->second->contents() : join_parts(*cache_, plan, loaded));
+  if (!whole) join_scores(Access::state(sequence), plan, loaded);
   ++(plan.length != 0 ? hits_ : misses_);
   hit_tokens_ += plan.length;
   report(call);

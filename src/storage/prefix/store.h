@@ -35,7 +35,7 @@ class Store {
   const PrefixStoreOptions options_;
   const Steps steps_;
   const HashFunction hash_;
-  Digest root_{};
+  Roots roots_{};
   std::unique_ptr<PartStorage> storage_;
   std::atomic<std::size_t> hits_{0};
   std::atomic<std::size_t> misses_{0};

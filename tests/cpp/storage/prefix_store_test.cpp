@@ -72,7 +72,8 @@ TEST_F(ConstantHash, OnlyTheTokensDecideInADirectory) {
 }
 
 TEST(PrefixStore, SharesTheSequencesOwnPages) {
-  const Cache cache({.layers = {kLayer}});
+  const Cache cache(
+      {.layers = {kLayer}, .policy = Policy{.name = "keydiff"}});  // It has no scores.
   PrefixStore store(cache);
   const Sequence sequence = computed(cache, pages({0, 1, 2}));
   const std::size_t bytes = cache.stats().bytes;

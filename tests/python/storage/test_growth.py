@@ -69,12 +69,12 @@ def test_what_a_newer_release_adds_is_named_and_changes_nothing(addition, tmp_pa
     assert (cache.stats().bytes, cache.stats().sequences) == before
 
 
-@pytest.mark.parametrize("addition", NEWER)
+@pytest.mark.parametrize("addition", [name for name in NEWER if "policy" not in name])
 def test_a_store_leaves_a_newer_entry_alone(addition, tmp_path):
     cache, ids = toy_cache(recent=0, **OPTIONS), token_ids(200)
     store = PrefixStore(cache, tmp_path)
     store.put(ids, computed(cache, ids))
-    third = sorted(tmp_path.iterdir(), key=lambda path: -path.stat().st_mtime_ns)[2]
+    third = sorted(tmp_path.glob("*.tkv"), key=lambda path: -path.stat().st_mtime_ns)[2]
     third.write_bytes(newer := NEWER[addition](third.read_bytes()))
     with pytest.warns(StoreWarning, match=f"left alone.*{addition}"):
         assert store.get(ids).length() == 68

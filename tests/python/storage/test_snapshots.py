@@ -120,8 +120,8 @@ def test_the_safetensors_package_opens_it(tmp_path):
     with safetensors.safe_open(tmp_path / "a", "numpy") as file:
         assert file.metadata()["version"] == "2"
         assert json.loads(file.metadata()["settings"])["identity"] == "modèle"
-        assert file.metadata()["layers"] == "length new_defaults"
-        assert file.get_tensor("layers").tolist() == [[100, 1]]
+        assert file.metadata()["layers"] == "length new_defaults scored"
+        assert file.get_tensor("layers").tolist() == [[100, 1, 1]]
 
 
 def test_rolled_back_tokens_are_not_written():
