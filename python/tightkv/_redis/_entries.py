@@ -25,7 +25,7 @@ class Entries:
 
     def among(self, keys: list[str], *, exist: bool) -> list[str]:
         """Those that exist, or those that do not. It is quickest if there are none."""
-        if not keys or self._server.client.exists(*_names(keys)) == (0 if exist else len(keys)):
+        if not keys or self._server.count("EXISTS", _names(keys)) == (0 if exist else len(keys)):
             return []
         return [key for key, found in zip(keys, self.exist(keys), strict=True) if found == exist]
 
@@ -66,7 +66,7 @@ class Entries:
 
     def erase(self, keys: list[str]) -> None:
         if keys:
-            self._server.client.delete(*_names(keys))
+            self._server.count("DEL", _names(keys))
 
     def renew(self, pinned: dict[str, bool]) -> None:
         """Tells the server that these were used, and which of them it should keep."""

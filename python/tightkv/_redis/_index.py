@@ -60,7 +60,7 @@ class Index:
 
     def _key(self, name: str) -> str:
         """Braces keep a script's keys in one slot of a cluster."""
-        return f"{{tightkv}}:{name}" if self._server.is_cluster else f"tightkv:{name}"
+        return f"{{tightkv}}:{name}" if self._server.is_sharded else f"tightkv:{name}"
 
     def _run(self, operation: str, *arguments: object) -> Any:
         keys = map(self._key, _NAMES)

@@ -1,5 +1,6 @@
 """One server or a cluster, behind the same calls."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,6 +42,7 @@ class Server:
         # A cluster's client tries again after it has looked up where a slot has moved.
         self._cluster_retry = Retry(NoBackoff(), 1)
         self._client: Any = None
+        self._is_sharded = False
         try:
             parts = urlsplit(url)
             if "@" not in parts.path + parts.query + parts.fragment:
@@ -67,6 +69,16 @@ class Server:
     def is_cluster(self) -> bool:
         return self.client is not self._first_node
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a command's keys must share a slot: in a cluster, or behind a proxy for one."""
+        return self.is_cluster or self._is_sharded
+
+    def count(self, command: str, names: list[str]) -> int:
+        """For EXISTS and DEL."""
+        groups = [[name] for name in names] if self.is_sharded else [names]
+        return int(sum(checked(self.pipeline((command, *group) for group in groups))))
+
     def pipeline(self, commands: Iterable[Command]) -> list[Any]:
         """Sends the commands together. A command that is refused has its error for a reply."""
         pipeline = self.client.pipeline(transaction=False)
@@ -83,7 +95,7 @@ class Server:
 
     def get_all(self, names: list[str]) -> list[bytes | None]:
         """Unlike GET, MGET takes a value of the wrong type for a missing one."""
-        if not self.is_cluster:
+        if not self.is_sharded:
             return list(self.client.mget(names))
         return [value for [value] in checked(self.pipeline(("MGET", name) for name in names))]
 
@@ -98,6 +110,12 @@ class Server:
         try:
             self._first_node.execute_command("CLUSTER", "INFO")
         except self._redis.ResponseError:
+            try:
+                self._first_node.eval("return 0", 2, "tightkv:used", "tightkv:sizes")
+            except self._redis.ResponseError as error:
+                self._is_sharded = (
+                    re.search("(?i)slot|shard|same node|forwarded", str(error)) is not None
+                )
             return self._first_node
         return self._redis.RedisCluster.from_url(
             self._url, require_full_coverage=False, retry=self._cluster_retry, **self._options

@@ -196,3 +196,15 @@ def test_tls_checks_the_name_of_the_host(tmp_path):
         assert put(PrefixStore(CACHE, url.format("localhost")), 0) == 512
         with pytest.warns(StoreWarning, match="mismatch"):
             assert PrefixStore(CACHE, url.format("127.0.0.1")).get(prompt(0)).length() == 0
+
+
+def test_a_sharded_server_that_refuses_cluster_commands_still_stores():
+    """As a proxy in front of a cluster does."""
+    with redis_server.cluster(1) as [node]:
+        node.call("ACL", "SETUSER", "default", "-cluster")
+        store = PrefixStore(CACHE, node.url)
+        assert store.put(prompt(0), computed(CACHE, prompt(0))) == 512
+        assert store.get(prompt(0)).length() == 512
+        assert store.stats().bytes == held([node])
+        store.clear()
+        assert held([node]) == 0
