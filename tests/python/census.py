@@ -72,6 +72,16 @@ def check_reading(model, expected):
     assert_same_answer(answer(model, ids, cache=TightCache(model, store=store)), expected)
 
 
+def check_int8(model):
+    """Without exact recent tokens, so that the last ones attend to sealed pages."""
+    ids, cache = random_ids(150), TightCache(model, format="int8", recent=0)
+    found, expected = (
+        answer(model, ids, cache=x, max_new_tokens=1, prefill_chunk_size=size)[1]
+        for x, size in ((cache, 140), (None, None))
+    )
+    assert (found - expected).norm() < 0.25 * expected.norm()
+
+
 def check_rope(model, distance=300):
     """Keys computed at later positions, and moved down by the core, are those computed there."""
     ids, caches = random_ids(1), [TightCache(model, format="exact") for _ in range(2)]
@@ -128,6 +138,7 @@ def verdict(model_type, attention="eager"):
     try:
         check_turns(model, turns)
         check_reading(model, long_answer)
+        check_int8(model)
         check_rope(model)
         check_shapes_without_weights(model)
     except Exception as error:

@@ -1,8 +1,9 @@
 """What the files in tests/data/snapshots were made from. Users' files cannot change, nor can this.
 
-Run as a program with a folder's name, it writes them with whichever release is installed.
+Run as a program with a version and a folder, it writes them with whichever release is installed.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import tightkv
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "snapshots" / "v1"
+VERSION_2 = VERSION_1.with_name("v2")
 POLICIES = ["echo", "expected_attention", "h2o", "keydiff", "knorm", "snapkv", "streaming", "tova"]
 DIM = 32
 TEXT = " ".join(f"Boat {n} left pier {n * 7 % 11}." for n in range(6))
@@ -32,9 +34,9 @@ def attend(seq, stop, layer=0):
     return seq.attend(layer, q[start:], k[start:], v[start:])
 
 
-def evicting_cache(policy):
+def evicting_cache(policy, **more):
     options = {"format": "int4", "recent": 8, "sinks": 2, "rope": tightkv.Rope([1.0, 0.01])}
-    return tightkv.Cache(1, 1, DIM, policy=policy, identity="version 1", **options)
+    return tightkv.Cache(1, 1, DIM, policy=policy, identity="version 1", **options | more)
 
 
 def sequel(seq):
@@ -54,15 +56,17 @@ def attend_both(seq, stop):
     return np.ravel([attend(seq, stop, layer) for layer in range(2)])
 
 
-def model_and_tokenizer():
+def model_and_tokenizer(window=None):
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     from tiny_models import byte_tokenizer
 
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = LlamaConfig(vocab_size=260, num_attention_heads=4, num_key_value_heads=2, **shape)
-    model = LlamaForCausalLM(config).eval().requires_grad_(False)
+    shape |= {"vocab_size": 260, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"sliding_window": window, "max_position_embeddings": window} if window else {}
+    config = AutoConfig.for_model("mistral" if window else "llama", **shape)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for seed, (name, weight) in enumerate(sorted(model.state_dict().items())):
         weight.copy_(torch.from_numpy(noise(seed, *weight.shape)) / 8 + ("norm" in name))
     return model, byte_tokenizer()
@@ -72,6 +76,27 @@ def next_logits(model, context):
     import torch
 
     return model(torch.tensor([[5, 6, 7]]), past_key_values=context.cache.fork()).logits[0, -1]
+
+
+# For each store of version 2: the model's window, and the options of its `TightCache`.
+STORES = {
+    "budget": (None, {"budget": 80, "recent": 8, "format": "int4"}),
+    "named": (None, {"policy": "far_echo", "recent": 0, "format": "int4"}),
+    "idle_window": (256, {"recent": 0}),
+}
+
+
+def first_logits(model, cache, tokens=110):
+    import torch
+
+    ids = torch.from_numpy(noise(7, 1, tokens) * 60 + 125).long()
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(ids, past_key_values=cache, **options).logits[0][0].numpy()
+
+
+def held_under_a_budget(seq):
+    attend(seq, 400)
+    return seq.read(0, 0)[0]
 
 
 def read_rows(path):
@@ -116,7 +141,42 @@ def _write_context(folder):
     _write_rows(folder / "context.txt", [next_logits(model, context).tolist(), answer])
 
 
+def _write_version_2(folder):
+    from tightkv.transformers import TightCache
+
+    (folder / "evicted").mkdir(parents=True)
+    seq = evicting_cache(tightkv.Policy("far_echo", summaries=8)).sequence()
+    attend(seq, 200)
+    seq.evict(0.3)
+    seq.save(folder / "evicted/far_echo.safetensors")
+    _write_rows(folder / "evicted/far_echo.txt", sequel(seq))
+
+    seq = evicting_cache(None, budget=40).sequence()
+    attend(seq, 200)
+    seq.save(folder / "evicted/unnamed.safetensors")
+    _write_rows(folder / "evicted/unnamed.txt", [held_under_a_budget(seq)])
+
+    for name, (window, options) in STORES.items():
+        model, _ = model_and_tokenizer(window)
+        first_logits(model, TightCache(model, store=folder / name, **options))
+        hits = [
+            first_logits(model, TightCache(model, store=folder / name, **options), tokens)
+            for tokens in (110, 75)
+        ]
+        _write_rows(folder / f"{name}.txt", hits)
+
+    model, _ = model_and_tokenizer()
+    first_logits(model, cache := TightCache(model, budget=40, recent=8, format="int4"))
+    cache.save(folder / "budget.safetensors")
+    (folder / "budget.pickle").write_bytes(pickle.dumps(cache))
+    _write_rows(folder / "budget.pickle.txt", [first_logits(model, cache, 120)])
+
+
 if __name__ == "__main__":
-    _write_evicted(Path(sys.argv[1], "evicted"))
-    _write_store(Path(sys.argv[1], "windowed_store"))
-    _write_context(Path(sys.argv[1], "context"))
+    version, target = sys.argv[1], Path(sys.argv[2])
+    if version == "1":
+        _write_evicted(target / "evicted")
+        _write_store(target / "windowed_store")
+    else:
+        _write_version_2(target)
+    _write_context(target / "context")

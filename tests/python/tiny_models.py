@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 VOCABULARY = 260
 WINDOW = 8
+CHECKED_TOKENS = 8  # Of a store's hit, at most.
 
 _SHARED = {
     "vocab_size": VOCABULARY,

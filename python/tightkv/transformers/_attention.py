@@ -69,9 +69,9 @@ def check_fixed(name: str, value: Any, owner: str = "") -> None:
 def expansion(module: Any, heads: int, key_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
     """What latent attention multiplies a latent by for keys and for values: [heads, dim, rank]."""
     expand = module.kv_b_proj
-    if type(expand) is torch.nn.Linear:
+    if type(expand) is torch.nn.Linear and expand.weight.is_cpu:
         weight = expand.weight
-    else:  # It has an adapter, or is quantized.
+    else:  # It has an adapter, or is quantized or offloaded.
         weight = expand(torch.eye(expand.in_features, dtype=module.kv_a_layernorm.weight.dtype)).T
     weight = weight.unflatten(0, (heads, -1))
     return weight[:, :key_dim], weight[:, key_dim:]

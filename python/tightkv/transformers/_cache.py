@@ -2,49 +2,46 @@
 
 import operator
 import os
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 import tightkv
 from tightkv import _convert
-from tightkv._options import PolicyArgument
+from tightkv._core import DEFAULT_RECENT
+from tightkv._options import as_policy
 from tightkv._snapshot_settings import saved_keywords
-from tightkv.transformers._batch import Batch
-from tightkv.transformers._evicting import evict_row
-from tightkv.transformers._hooks import install_hooks
-from tightkv.transformers._identity import glance, model_identity
+from tightkv.transformers._batch import Batch, BatchCache
+from tightkv.transformers._hooks import hook_offloaded, install_hooks
+from tightkv.transformers._identity import model_identity
 from tightkv.transformers._layout import per_layer
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._model import plain_model
-from tightkv.transformers._policies import NO_POLICY
+from tightkv.transformers._policies import check_keep, safe_keep
 from tightkv.transformers._prefill import go_back
 from tightkv.transformers._probe import layout_of
-from tightkv.transformers._replaying import replaying_policy
+from tightkv.transformers._row_sequence import RowSequence
 from tightkv.transformers._rows import Rows
-from tightkv.transformers._saving import (
-    RowSequence,
-    from_tensors,
-    load_rows,
-    save_batch,
-    to_tensors,
-)
+from tightkv.transformers._saving import from_tensors, load_rows, save_batch, to_tensors
+from tightkv.transformers._scoring import complete_scores
 from tightkv.transformers._store import ModelStore, StoreArgument, given_options
 from tightkv.transformers._tokens import PADDING
 
 
-class TightCache(Cache):
+class TightCache(BatchCache):
     """A paged, quantized cache for `model.generate` or `model(...)`.
 
     `generate` takes the whole conversation, and goes on from what the cache has of it.
 
     `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope`, `dtype` and `identity`
-    come from the model unless they are given. A `budget` brings the default policy, and a policy
-    its summaries. `skip_values` is on at 4 bits and below. The model still works with stock caches
+    come from the model unless they are given. A policy that is named brings summaries.
+    `skip_values` is on at 4 bits and below. The model still works with stock caches
     afterwards.
 
     With a `store` (a directory, a Redis URL or a `ModelStore`), `generate` starts from the longest
@@ -60,7 +57,11 @@ class TightCache(Cache):
         **options: Any,
     ) -> None:
         model, given = plain_model(model), given_options(options, store)
-        _check_core_policy(given.get("policy"))
+        if (policy := as_policy(given.get("policy"))) and policy.name == "kvzip":
+            raise ValueError(
+                "policy 'kvzip' asks the model to repeat its context, which takes a tokenizer; "
+                "use Context(model, tokenizer, text, policy='kvzip', keep=...)"
+            )
         layout, default_salt = layout_of(model), given.pop("salt", "")
         salt = _convert.text("salt", default_salt if salt is None else salt)
         if isinstance(store, ModelStore):
@@ -74,16 +75,14 @@ class TightCache(Cache):
         elif salt:
             raise ValueError(f"salt is {salt!r}, but there is no store; pass one, or no salt")
         full = layout.core_options(given) if store is None else store._options
-        self._hold(Batch(layout, full, store, salt))
-        self._batch.model, self._batch.is_named = model, "identity" in given
+        super().__init__(
+            Batch(layout, full, store, salt, model=model, is_named="identity" in given)
+        )
         if full.get("budget") is not None:
-            self._batch.warn_if_nothing_can_be_evicted()
+            warn_if_nothing_can_be_evicted(self._batch)
         self._classes = type(model), type(model.base_model)
         install_hooks(*self._classes)
-
-    def _hold(self, batch: Batch) -> None:
-        self._batch = batch
-        super().__init__(layers=batch.layers)
+        hook_offloaded(model)
 
     @property
     def sequences(self) -> tuple[tightkv.Sequence, ...]:
@@ -93,25 +92,35 @@ class TightCache(Cache):
         them drops the checkpoints that let the cache go back past a window.
         """
         batch = self._batch
-        batch.checkpoints = []  # They would bring back what the caller changes.
-        return tuple(RowSequence(row, batch.identity) for row in batch.rows.sequences)
+        with batch.calling():
+            # They would bring back what the caller changes.
+            batch.change(checkpoints=(), before_draft=batch.state.before_draft)
+            rows = zip(batch.rows.sequences, batch.rows.history, strict=True)
+            return tuple(RowSequence(sequence, batch, history) for sequence, history in rows)
 
     def evict(self, keep: float, *, share: str | None = None) -> None:
         """Keeps that fraction of the tokens held in each row; see `tightkv.Sequence.evict`.
 
-        A row too short to gain from it keeps more, or all. Without a `policy`, the model reads the
-        tokens again to score them.
+        A row too short to gain from it keeps more, or all. The model reads again any text that has
+        no scores yet.
         """
         check_keep(keep)
         batch = self._batch
-        with batch.lock:
-            # One row changes in place, so that eviction works in a full cache.
-            rows = batch.rows if self.batch_size == 1 else batch.rows.fork()
+        with batch.calling():
+            # A lone row changes in one step, and so in place, so that a full cache can evict.
+            one_step = (
+                self.batch_size == 1 and not batch.rows.sequences[0]._native.unscored_length()
+            )
+            rows = batch.rows if one_step else batch.rows.fork()
+            recent = batch.options.get("recent", DEFAULT_RECENT)
             for sequence, history in zip(rows.sequences, rows.history, strict=True):
-                evict_row(batch, sequence, history, keep, share, TightCache)
+                kept = safe_keep(keep, sequence.length(), recent) or 1
+                if kept < 1:
+                    complete_scores(batch, sequence, history)
+                sequence.evict(kept, share=share)
             batch.start_from(rows)
         if keep < 1:
-            batch.warn_if_nothing_can_be_evicted()
+            warn_if_nothing_can_be_evicted(batch)
 
     def remove(self, start: int, stop: int) -> None:
         """Drops tokens `start` to `stop - 1` of every row, and moves the later ones down.
@@ -120,7 +129,7 @@ class TightCache(Cache):
         influence of what was dropped. Afterwards, give `generate` the conversation without it.
         """
         batch = self._batch
-        with batch.lock:
+        with batch.calling():
             start, stop = _convert.whole("start", start, 64), _convert.whole("stop", stop, 64)
             _check_removable(batch, start, stop)
             rows = batch.rows.fork()
@@ -147,24 +156,26 @@ class TightCache(Cache):
         if not isinstance(store, ModelStore):
             identity = given["identity"] if "identity" in given else model_identity(model)
             options = saved | options | {"identity": identity}
-            options["policy"] = options["policy"] or NO_POLICY
         cache = cls(model, **options)
-        batch = cache._batch
-        batch.is_named = "identity" in given
-        if isinstance(store, ModelStore) and store._change(model, glance(model)) != "":
+        loaded = cache._batch
+        settings = loaded.layout, loaded.options, loaded.store, loaded.salt
+        batch = Batch(*settings, model=model, is_named="identity" in given, core=loaded.core)
+        BatchCache.__init__(cache, batch)
+        weights = batch.fingerprint()
+        if isinstance(store, ModelStore) and store._change(model, weights) != "":
             raise tightkv.SnapshotError(
                 f"{path}: the model's identity has changed since the store was made; "
                 "make a new ModelStore"
             )
         rows = load_rows(batch, path, partial(rope_stage, model.config))
-        batch.start_from(rows.computed_by(glance(model)))
+        batch.start_from(replace(rows, weights=weights))
         return cache
 
     def fork(self) -> "TightCache":
         """An independent cache that shares this one's pages. `copy.deepcopy` does the same."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._hold(self._batch.fork())
+        BatchCache.__init__(twin, self._batch.fork())
         return twin
 
     __copy__ = fork
@@ -173,19 +184,20 @@ class TightCache(Cache):
         return self.fork()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Without the model, which the next call supplies."""
+        """Without the model, which the next call supplies, and without a store that has secrets."""
         batch = self._batch
-        with batch.lock:
+        with batch.calling():
             identity = batch.identity()
             # A store's pages are under the name that the model had when it was made.
             store = batch.store if batch.options.get("identity") == identity else None
-            settings = batch.layout, batch.options | {"identity": identity}, store, batch.salt
+            store = None if store is None or store._has_secret or batch.salt else store
+            settings = batch.layout, batch.options | {"identity": identity}, store
             return self._classes, settings, batch.is_named, to_tensors(batch.rows, identity)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._classes, settings, is_named, tensors = state
-        self._hold(batch := Batch(*settings))
-        batch.is_named, batch.rows = is_named, from_tensors(batch, tensors, [])
+        super().__init__(batch := Batch(*settings, is_named=is_named))
+        batch.change(rows=from_tensors(batch, tensors, []))
         install_hooks(*self._classes)
 
     def __repr__(self) -> str:
@@ -193,6 +205,19 @@ class TightCache(Cache):
         return f"TightCache(rows={rows}, tokens={tokens}, bytes={self.stats().bytes})"
 
     # The rest is Transformers' interface. The stock methods loop over layers; ours span them.
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor | None, ...]]:
+        """Each layer's keys, values and window, decoded. `DynamicCache(cache)` takes them."""
+        batch = self._batch
+        if batch.layout.recurrent_shapes:
+            raise TypeError(
+                "the model has recurrent layers, which are not keys and values; call save(), or "
+                "read cache.layers[i].keys of a layer that attends"
+            )
+        windows = {layer.index: layer.window for layer in batch.layout.attention}
+        for index in range(len(batch.layers)):
+            window = windows.get(index)
+            yield *batch.dense(index), torch.tensor(window) if window else None
 
     @property
     def batch_size(self) -> int:
@@ -203,8 +228,7 @@ class TightCache(Cache):
         return self._batch.seen > 0
 
     def reset(self) -> None:
-        with self._batch.lock:
-            self._batch.start_from(Rows())
+        self._batch.start_from(Rows())
 
     def crop(self, tokens_to_remove: SupportsIndex) -> None:
         """Takes back the last `-tokens_to_remove` tokens.
@@ -212,7 +236,7 @@ class TightCache(Cache):
         Where a window or a recurrent state cannot go back so far, the model reads some again.
         """
         count, batch = -operator.index(tokens_to_remove), self._batch
-        with batch.lock:
+        with batch.calling():
             if not 0 <= count <= batch.seen:
                 raise ValueError(
                     f"crop got {-count}, expected minus the number of tokens to remove, "
@@ -222,37 +246,33 @@ class TightCache(Cache):
                 self.reset()
             elif count:
                 go_back(self, batch.seen - count)
-            batch.before_draft = None
+            batch.change(before_draft=None)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """From now on, `crop` also undoes what the last pass's tokens scored or evicted."""
-        self._batch.drafting = True
+        self._batch.change(drafting=True)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         batch = self._batch
-        with batch.lock:
+        with batch.calling():
             if self.is_initialized:
                 rows = torch.arange(self.batch_size)[beam_idx].tolist()
-                batch.rows = batch.rows.select(rows) if rows else Rows()
+                batch.change(rows=batch.rows.select(rows) if rows else Rows())
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self.reorder_cache(indices)
-        self._batch.checkpoints = []  # They would hold on to the other rows.
+        self._batch.change(checkpoints=())  # They would hold on to the other rows.
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
 
 
-def check_keep(keep: float) -> None:
-    if not 0 < keep <= 1:
-        raise ValueError(f"keep is {keep}, expected a fraction in (0, 1]; 0.25 keeps a quarter")
-
-
-def _check_core_policy(policy: PolicyArgument) -> None:
-    if replaying := replaying_policy(policy):
-        raise ValueError(
-            f"policy {replaying.name!r} asks the model to repeat its context, which takes a "
-            f"tokenizer; use Context(model, tokenizer, text, policy={replaying.name!r}, keep=...)"
+def warn_if_nothing_can_be_evicted(batch: Batch) -> None:
+    if all(batch.windows):
+        warnings.warn(
+            f"nothing can be evicted: every layer keeps a window of "
+            f"{min(filter(None, batch.windows)):,} tokens or more; leave out keep and budget",
+            stacklevel=3,
         )
 
 

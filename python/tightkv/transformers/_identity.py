@@ -1,9 +1,9 @@
 """A name for a model that changes whenever its keys and values could."""
 
 import json
-import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,48 +25,57 @@ _INCIDENTAL = {
 
 _ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
-# Bytes of each tensor that are looked at every time, since writing to `.data` leaves no trace.
-_SAMPLES = 61
-
-# For each model, what its weights looked like when they were last read, and their digest.
-_known: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, bytes]] = (
-    weakref.WeakKeyDictionary()
-)
+_SAMPLES = 61  # Bytes of each tensor, for a glance.
 
 
-def model_identity(model: PreTrainedModel) -> str:
+class Fingerprint(NamedTuple):
+    glance: object
+    digest: bytes | None  # Of every weight, since a write to `.data` leaves no other trace.
+
+
+def fingerprint(model: PreTrainedModel, *, reads_weights: bool = True) -> Fingerprint:
+    """It has no digest if some weights are no plain tensors."""
+    weights = dict(sorted(model.state_dict().items()))
+    if not reads_weights or not all(map(_is_plain, weights.values())):
+        return Fingerprint(glance(model), None)
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        digests = zip(weights, threads.map(tensor_digest, weights.values()), strict=True)
+        whole = b"".join(f"{name} ".encode() + part for name, part in digests)
+    return Fingerprint(glance(model), bytes_digest(whole))
+
+
+def model_identity(model: PreTrainedModel, known: Fingerprint | None = None) -> str:
     """From the configuration, the adapters and every weight; empty if some are no plain tensors."""
-    weights = model.state_dict()
-    if not all(map(_is_plain, weights.values())):
+    weights = (known and known.digest) or fingerprint(model).digest
+    if weights is None:
         return ""
-    now = glance(model)
-    if model not in _known or _known[model][0] != now:
-        parts = [f"{name} ".encode() + tensor_digest(x) for name, x in sorted(weights.items())]
-        _known[model] = now, bytes_digest(b"".join(parts))
     settings = json.dumps(_departures(model.config), sort_keys=True, default=str)
     settings += "".join(_adapters(model))
-    return f"{model.config.model_type}-{bytes_digest(_known[model][1] + settings.encode()).hex()}"
+    return f"{model.config.model_type}-{bytes_digest(weights + settings.encode()).hex()}"
 
 
 def glance(model: PreTrainedModel) -> object:
-    """Equal to an earlier one while the identity is, and found without reading the weights."""
+    """Shows most changes to a model, in milliseconds."""
     return [(name, _sample(x)) for name, x in model.state_dict().items()], _adapters(model)
 
 
+def counts_from_the_end(model: PreTrainedModel) -> bool:
+    """Whether an adapter acts on the last tokens of each pass, as an activated LoRA does."""
+    return any(x.get("alora_offsets") for module in model.modules() for x in _hooked(module))
+
+
 def _adapters(model: PreTrainedModel) -> list[str]:
-    """PEFT switches adapters without a change to any weight. It passes a call's own in hooks."""
+    """PEFT switches adapters without a change to any weight."""
     return [
-        repr(
-            [getattr(module, name, None) for name in _ADAPTER_SWITCHES]
-            + [
-                hook.keywords
-                for hook in module._forward_pre_hooks.values()
-                if type(hook) is partial
-            ]
-        )
+        repr([getattr(module, name, None) for name in _ADAPTER_SWITCHES] + _hooked(module))
         for module in model.modules()
         if "_active_adapter" in vars(module)
     ]
+
+
+def _hooked(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """PEFT passes a call's own settings in hooks."""
+    return [hook.keywords for hook in module._forward_pre_hooks.values() if type(hook) is partial]
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -31,12 +31,33 @@ class Keeper(Protocol):
 
     def mask_sizes(self, query_length: int) -> tuple[int, int]: ...
 
+    def dense(self, index: int) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]: ...
+
+
+class _Decoded:
+    """A layer's `keys` or `values`."""
+
+    def __init__(self, side: int) -> None:
+        self._side = side
+
+    def __get__(self, layer: "TightLayer | None", owner: type) -> torch.Tensor | None:
+        return None if layer is None else layer._keeper.dense(layer._index)[self._side]
+
+    def __set__(self, layer: "TightLayer", tensor: torch.Tensor | None) -> None:
+        if tensor is not None:
+            raise AttributeError(
+                "a TightCache's keys and values cannot be assigned; call crop(), remove() or "
+                "evict(), or convert it with DynamicCache(cache)"
+            )
+
 
 class TightLayer(CacheLayerMixin):
     """Holds nothing itself, and returns only the new tokens: attention finds the rest."""
 
     is_croppable = True
     supports_early_init = False
+    keys: Any = _Decoded(0)
+    values: Any = _Decoded(1)
 
     def __init__(self, keeper: Keeper, index: int) -> None:
         CacheLayerMixin.__init__(self)

@@ -10,7 +10,7 @@ import tightkv
 from tightkv import _convert
 from tightkv.transformers._layers import LayerKinds
 from tightkv.transformers._model import DTYPES
-from tightkv.transformers._policies import core_policy
+from tightkv.transformers._policies import with_summaries
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,13 @@ class Layout:
     rope_changes: str | None  # The type of a RoPE that changes with the prompt's length.
     one_by_one: bool  # After the first pass, its recurrent layers are right only for lone tokens.
 
-    def core_options(
-        self, given: Mapping[str, Any], *, idle_windows: bool = False
-    ) -> dict[str, Any]:
+    def core_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords for `tightkv.Cache`: what the model implies, then `given`.
 
         A window that holds all of the model's positions would only keep its layer from being
-        evicted, so it is left out, unless `idle_windows` asks for it.
+        evicted, so it is left out.
         """
-        layers, longest = self.attention, 2**63 if idle_windows else self.position_limit - 1
+        layers, longest = self.attention, self.position_limit - 1
         keeps_own_dtype = self.dtype == torch.bfloat16 or given.get("format") == "exact"
         options = {
             "layers": len(layers),
@@ -59,7 +57,7 @@ class Layout:
             "dtype": DTYPES[self.dtype] if keeps_own_dtype else "float16",
             "rope": [layer.rope for layer in layers],
             **given,
-            "policy": core_policy(given),
+            "policy": with_summaries(given.get("policy")),
         }
         if options.get("skip_values") is None:
             options["skip_values"] = _is_coarse(options)

@@ -10,7 +10,15 @@ from transformers import PreTrainedModel
 
 from tightkv.transformers._identity import bytes_digest, tensor_digest
 from tightkv.transformers._model import placeholder_ids
-from tightkv.transformers._tokens import EMBEDDING, MEDIA, PADDING, Tokens
+from tightkv.transformers._tokens import (
+    EMBEDDING,
+    MEDIA,
+    PADDING,
+    UNKNOWN,
+    Tokens,
+    embedding_marks,
+    is_id,
+)
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 
@@ -56,10 +64,21 @@ def mark_media(model: PreTrainedModel, tokens: Tokens, inputs: Mapping[str, Any]
         tokens[row, places] = MEDIA - name - tokens[row, places].clip(0)
 
 
-def assume_same_inputs(model: PreTrainedModel, tokens: Tokens, history: Tokens) -> None:
-    """Ids that stand where the cache got embeddings, or images that are now left out, are those."""
+@torch.no_grad()
+def match_inputs(model: PreTrainedModel, tokens: Tokens, history: Tokens) -> None:
+    """Gives tokens the form that they have in `history`, where only that differs.
+
+    An id is the same as its embedding, and an image that is now left out is the one cached.
+    """
     shared = min(tokens.shape[1], history.shape[1])
-    tokens[:, :shared][history[:, :shared] == EMBEDDING] = EMBEDDING
+    new, old = tokens[:, :shared], history[:, :shared]
+    mixed = is_id(new) & (old >= EMBEDDING) | (new >= EMBEDDING) & is_id(old)
+    if mixed.any():
+        ids, marks = np.minimum(new, old)[mixed], np.maximum(new, old)[mixed]
+        mixed[mixed.copy()] = (
+            embedding_marks(model.get_input_embeddings()(torch.tensor(ids))) == marks
+        )
+    np.copyto(new, old, where=mixed | (old == UNKNOWN))
     for row, places in enumerate(np.isin(tokens, placeholder_ids(model))):
         marks = history[row, history[row] <= MEDIA][: places.sum()]
         tokens[row, np.flatnonzero(places)[: len(marks)]] = marks

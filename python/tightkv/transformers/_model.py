@@ -33,8 +33,10 @@ def plain_model(model: Any) -> PreTrainedModel:
 
 
 def check_runs_here(model: PreTrainedModel) -> None:
-    for parameter in model.parameters():
-        check_on_cpu("the model has weights", parameter)
+    for module in model.modules():
+        offloaded = is_offloaded(module) and str(module._hf_hook.execution_device) == "cpu"  # type: ignore[union-attr]
+        for parameter in () if offloaded else module.parameters(recurse=False):
+            check_on_cpu("the model has weights", parameter)
     if model.dtype not in DTYPES:
         raise TypeError(
             f"the model is in {model.dtype}, expected one of {', '.join(DTYPES.values())}; "
@@ -42,11 +44,16 @@ def check_runs_here(model: PreTrainedModel) -> None:
         )
 
 
+def is_offloaded(module: torch.nn.Module) -> bool:
+    """Whether Accelerate brings in its weights for each call, as from the disk."""
+    return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
+
+
 def check_on_cpu(subject: str, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
         raise ValueError(
-            f"{subject} on {str(tensor.device)!r}, but TightCache runs only on the CPU, not on a "
-            "GPU; move the model and its input there, or use a stock cache"
+            f"{subject} on {str(tensor.device)!r}, but TightCache runs only on the CPU; "
+            "move the model and its input there, or use a stock cache"
         )
 
 

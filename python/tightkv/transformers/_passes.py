@@ -1,4 +1,4 @@
-"""Runs a forward pass on a batch, so that all of it counts or none."""
+"""Runs a forward pass on a batch, within a call that undoes it if it fails."""
 
 from typing import Any
 
@@ -9,17 +9,19 @@ from transformers import PreTrainedModel
 from tightkv.transformers._attention import check_fixed
 from tightkv.transformers._batch import Batch
 from tightkv.transformers._forward_pass import ForwardPass
-from tightkv.transformers._identity import glance
-from tightkv.transformers._layers import make_layers, recurrent_state
+from tightkv.transformers._identity import Fingerprint, glance
+from tightkv.transformers._layers import recurrent_state
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._media import TOKEN_TYPES, mark_media, media_in
 from tightkv.transformers._model import input_names
 from tightkv.transformers._routing import Function, attending_with
 from tightkv.transformers._rows import Rows
+from tightkv.transformers._scoring import choose_scoring, complete_scores
 from tightkv.transformers._tokens import (
     PADDING,
     Counts,
     Tokens,
+    check_window,
     counted_positions,
     has_inner_padding,
     input_tokens,
@@ -28,19 +30,16 @@ from tightkv.transformers._tokens import (
 )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def check_padding(batch: Batch, history: Tokens, start: int) -> None:
+    if has_inner_padding(history):
+        layers = zip(batch.layout.attention, batch.windows, strict=True)
+        for window, chunked in {(w, x.chunked) for x, w in layers if w and w == x.window}:
+            check_window(history, start, window, chunked=chunked)
+
+
 def run_pass(
-    batch: Batch, forward: Function, model: PreTrainedModel, *args: Any, **kwargs: Any
+    batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[str, Any]
 ) -> Any:
-    with batch.lock:
-        if batch.current is not None:  # The model, in a pass, calls its base.
-            return forward(model, *args, **kwargs)
-        batch.claim(model)
-        inputs = dict(zip(input_names(model), args, strict=False), **kwargs)
-        return _run(batch, forward, model, inputs | {"use_cache": True})
-
-
-def _run(batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
     for name in ("output_attentions", "is_causal"):
         check_fixed(name, inputs.get(name, getattr(model.config, name, None)))
     before, tokens = batch.rows, input_tokens(inputs)
@@ -51,20 +50,27 @@ def _run(batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[s
             "its recurrent state unless it goes on a token at a time; do so, or use generate() "
             "without an assistant or prompt lookup"
         )
-    # Truncation can take one token back, but not what it scored or evicted.
-    in_place = columns == 1 and not batch.scores_or_evicts and count == len(before.sequences)
-    rows = before if in_place else _forks(batch, count)
+    # Past its prompt, a call has rows of its own, which it drops if it fails.
+    prompt, drafting = batch.call.prompt, batch.state.drafting
+    in_place = prompt is not None and before.seen >= prompt.shape[1] and not drafting
+    rows = before if in_place and count == len(before.sequences) else _forks(batch, count)
     mark_padding(tokens, rows.history, inputs.get("attention_mask"))
-    if batch.prompt is None:
+    if prompt is None:
         mark_media(model, tokens, inputs)
-    elif rows.seen < batch.prompt.shape[1]:
-        known = batch.prompt[:, rows.seen :][:, :columns]
+    elif rows.seen < prompt.shape[1]:
+        known = prompt[:, rows.seen :][:, :columns]
         tokens[:, : known.shape[1]] = known
+    history = np.concatenate([rows.history, tokens], axis=1)
+    check_padding(batch, history, rows.seen)
     held = rows.lengths()
     lengths = held + (tokens != PADDING).sum(1)
     _check_length(batch, int(lengths.max()))
     offsets = _offsets(batch, model, rows, tokens, inputs, held, lengths)
     weights = _weights(batch, rows, columns)
+    choose_scoring(batch, rows, tokens, are_new=not rows.seen)
+    if budget := batch.options.get("budget"):
+        for row in np.flatnonzero((held <= budget) & (lengths > budget)):
+            complete_scores(batch, rows.sequences[row], rows.history[row])
 
     has_more = columns > 1 and (
         any(inputs.get(x) is not None for x in TOKEN_TYPES) or media_in(inputs)
@@ -76,45 +82,35 @@ def _run(batch: Batch, forward: Function, model: PreTrainedModel, inputs: dict[s
         tokens,
         inputs=input_names(model),
         reads_masks=bool(has_more),
-        observer=batch.observer,
+        observer=batch.call.observer,
     )
     randomness = torch.get_rng_state() if batch.store is not None or model.training else None
     if batch.layout.recurrent_shapes:
-        batch.layers[:] = make_layers(batch, batch.layout.kinds, rows.recurrent)
-    try:
-        batch.rows, batch.current = rows, current
-        with attending_with(current.attend):
-            output = forward(model, **inputs)
-        current.check_finished()
-    except BaseException:
-        batch.rows = before
-        for sequence, length in zip(rows.sequences, held, strict=True) if in_place else ():
-            sequence.truncate(length)
-        raise
-    finally:
-        batch.current = None
+        batch.renew_layers(rows.recurrent)
+    batch.change(rows=rows)
+    with batch.calling(forward_pass=current), attending_with(current.attend):
+        output = forward(model, **inputs)
+    current.check_finished()
 
     if offsets is None:
         offsets = np.resize(model.base_model.rope_deltas.numpy(), count)  # type: ignore[operator]
     stage = rope_stage(model.config, (lengths + offsets).max()) if batch.layout.rope_changes else 0
-    history = np.concatenate([rows.history, tokens], axis=1)
     repeatable = not (
         current.text_saw_later_tokens
         or _used_dropout(model, randomness)
         or (batch.layout.recurrent_shapes and has_inner_padding(history))  # It changes the state.
     )
-    batch.rows = Rows(
+    after = Rows(
         rows.sequences,
         history,
         offsets,
         recurrent_state(batch.layers) if batch.layout.recurrent_shapes else {},
         weights,
         stage if repeatable and (not rows.seen or rows.stage == stage) else None,
+        rows.variant,
     )
-    batch.undo = None
-    if batch.drafting:
-        batch.before_draft = None if in_place else before
-    elif columns > 1 and not _ends_prompt_of_hybrid(batch):
+    batch.change(rows=after, before_draft=before if drafting else None)
+    if not drafting and columns > 1 and not _ends_prompt_of_hybrid(batch):
         batch.keep_checkpoint()
     return output
 
@@ -123,7 +119,7 @@ def _forks(batch: Batch, count: int) -> Rows:
     """Each row is repeated in place, as `generate` repeats its input for beams."""
     held = len(batch.rows.sequences)
     if not held:
-        return batch.blank(count)
+        return Rows.blank(batch.core, count)
     if count % held:
         raise ValueError(
             f"the input has {count} rows, expected the cache's {held} or a multiple of that; "
@@ -151,7 +147,7 @@ def _offsets(
     remembers = positions is None and hasattr(model.base_model, "rope_deltas")
     if remembers and media_in(inputs):
         return None
-    if rows.seen and (remembers or (positions is not None and batch.counts_positions)):
+    if rows.seen and (remembers or (positions is not None and batch.call.counts_positions)):
         inputs["position_ids"] = counted_positions(tokens, held + rows.offsets)
         return rows.offsets
     if positions is None:
@@ -161,13 +157,14 @@ def _offsets(
     return np.where(lengths > held, following - lengths, rows.offsets)
 
 
-def _weights(batch: Batch, rows: Rows, columns: int) -> object:
-    """A glance takes milliseconds, so a lone token counts on the checks before and after it."""
-    if batch.prompt is not None:
-        now = batch.weights
-    else:
-        now = rows.weights if columns == 1 and rows.seen else glance(batch.model)
-    return now if not rows.seen or now is rows.weights or now == rows.weights else None
+def _weights(batch: Batch, rows: Rows, columns: int) -> Fingerprint | None:
+    """Later passes take only a glance, and lone tokens count on the checks before and after."""
+    now = batch.call.weights
+    if not rows.seen:
+        return now or batch.fingerprint()
+    if now is not None or rows.weights is None:
+        return now if now is rows.weights or now == rows.weights else None
+    return rows.weights if columns == 1 or glance(batch.model) == rows.weights.glance else None
 
 
 def _used_dropout(model: PreTrainedModel, randomness: torch.Tensor | None) -> bool:
@@ -178,8 +175,8 @@ def _used_dropout(model: PreTrainedModel, randomness: torch.Tensor | None) -> bo
 
 def _ends_prompt_of_hybrid(batch: Batch) -> bool:
     """`generate` has kept a checkpoint a little earlier, from which it can answer again."""
-    ends_prompt = batch.prompt is not None and batch.seen == batch.prompt.shape[1]
-    return ends_prompt and bool(batch.rows.recurrent) and bool(batch.checkpoints)
+    ends_prompt = batch.call.prompt is not None and batch.seen == batch.call.prompt.shape[1]
+    return ends_prompt and bool(batch.rows.recurrent) and bool(batch.state.checkpoints)
 
 
 def _check_length(batch: Batch, length: int) -> None:

@@ -1,30 +1,25 @@
-"""What the adapter evicts by, and how much, where the caller leaves that open."""
+"""What the adapter adds to a policy, and to a fraction to keep."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 import tightkv
-from tightkv._options import as_policy
-
-DEFAULT_POLICY = "far_echo"
-DEFAULT_SUMMARIES = 32
-
-# Stands for a snapshot's want of a policy, which no default may fill.
-NO_POLICY = tightkv.Policy("none")
+from tightkv._core import DEFAULT_SUMMARIES
+from tightkv._options import PolicyArgument, as_policy
 
 
-def core_policy(given: Mapping[str, Any]) -> tightkv.Policy | None:
-    """That of a cache with these options."""
-    policy = as_policy(given.get("policy"))
-    if policy is NO_POLICY or (policy is None and given.get("budget") is None):
-        return None
-    policy = tightkv.Policy(DEFAULT_POLICY) if policy is None else copy.copy(policy)
-    if policy.summaries is None:
+def with_summaries(given: PolicyArgument) -> tightkv.Policy | None:
+    policy = copy.copy(as_policy(given))
+    if policy is not None and policy.summaries is None:
         policy.summaries = DEFAULT_SUMMARIES
     return policy
+
+
+def check_keep(keep: float) -> None:
+    if not 0 < keep <= 1:
+        raise ValueError(f"keep is {keep}, expected a fraction in (0, 1]; 0.25 keeps a quarter")
 
 
 def safe_keep(keep: float | None, tokens: int, recent: int | Sequence[int]) -> float | None:

@@ -13,7 +13,15 @@ from tightkv.transformers._batch import batch_of, find_batch
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._model import input_names
-from tightkv.transformers._tokens import MEDIA, PADDING, Tokens, counted_positions
+from tightkv.transformers._rows import longest_start
+from tightkv.transformers._tokens import (
+    MEDIA,
+    PADDING,
+    Tokens,
+    can_read_again,
+    counted_positions,
+    ids_of,
+)
 
 # Called with the tokens done so far and their total.
 Progress = Callable[[int, int], None]
@@ -65,7 +73,7 @@ def prefill(
 def feed(model: torch.nn.Module, cache: Cache, prompt: Prompt, stop: int, **options: Any) -> Any:
     """One pass, from where the cache ends."""
     start, real = cache.get_seq_length(), prompt.tokens[:, :stop] != PADDING
-    ids = torch.from_numpy(prompt.tokens.clip(0)) if prompt.ids is None else prompt.ids
+    ids = torch.from_numpy(ids_of(prompt.tokens)) if prompt.ids is None else prompt.ids
     inputs: dict[str, Any] = {"input_ids": ids, **prompt.per_token}
     inputs = {name: tensor[..., start:stop] for name, tensor in inputs.items()}
     if not real.all():
@@ -100,28 +108,24 @@ def go_back(cache: Cache, columns: int) -> None:
     """To the first `columns`. What neither the rows nor a checkpoint can give is read again."""
     batch = batch_of(cache)
     present, history = batch.rows, batch.rows.history[:, :columns]
-    candidates = [present, *batch.checkpoints]
-    if (before := batch.before_draft) is not None and before.seen <= columns:
+    candidates = [present, *batch.state.checkpoints]
+    if (before := batch.state.before_draft) is not None and before.seen <= columns:
         # Scoring and eviction cannot be undone, so rejected drafts must never have arrived.
-        avoids_present = batch.scores_or_evicts and (history[:, before.seen :] >= PADDING).all()
+        avoids_present = batch.scores_or_evicts and can_read_again(history[:, before.seen :])
         candidates = [before] if avoids_present else [present, before]
-    start = batch.longest_start(history, candidates)
-    if (history[:, start.seen :] < PADDING).any():
+    start = longest_start(history, candidates, present)
+    if not can_read_again(history[:, start.seen :]):
         raise ValueError(
             f"going back to {columns} tokens takes reading those from {start.seen} on again, but "
             "some came from images or embeddings; fork() the cache at that point beforehand, or "
             "give generate() the shorter input"
         )
     offsets = start.offsets if (present.history <= MEDIA).any() else present.offsets
-    try:
-        batch.rows = start
-        if start.seen < columns:
-            prompt = text_prompt(batch.model, history, offsets)
-            for stop in stops(cache, prompt, columns, CHUNK):
-                feed(batch.model.base_model, cache, prompt, stop)
-    except BaseException:
-        batch.rows = present
-        raise
+    batch.change(rows=start)
+    if start.seen < columns:
+        prompt = text_prompt(batch.model, history, offsets)
+        for stop in stops(cache, prompt, columns, CHUNK):
+            feed(batch.model.base_model, cache, prompt, stop)
 
 
 def text_prompt(model: PreTrainedModel, tokens: Tokens, offsets: Any = 0) -> Prompt:

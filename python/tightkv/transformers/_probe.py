@@ -6,6 +6,7 @@ each layer's RoPE, and the masks its window. What cannot be served is a `NotImpl
 
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from tightkv.transformers._layout import AttentionLayer, Layout
 from tightkv.transformers._model import (
     check_runs_here,
     input_names,
+    is_offloaded,
     placeholder_ids,
     position_limit,
     text_config,
@@ -107,6 +109,9 @@ class _Trial:
 
     def mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.seen + query_length, 0
+
+    def dense(self, index: int) -> tuple[None, None]:
+        return None, None
 
     def stage(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._check_attended()
@@ -317,4 +322,11 @@ def _stand_in(module: Any) -> Any:
         _buffers=dict(module._buffers),
         _modules={name: None if m is None else _stand_in(m) for name, m in module._modules.items()},
     )
+    if is_offloaded(module):
+        twin.forward = partial(_with_weights, twin)
     return twin
+
+
+def _with_weights(module: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)
+    return module._hf_hook.post_forward(module, type(module).forward(module, *args, **kwargs))

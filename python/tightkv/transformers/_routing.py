@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
+import transformers
 from transformers import AttentionInterface
 
 Function = Callable[..., Any]
@@ -26,7 +27,12 @@ def wrap_once(owner: type, method: str, wrapper: Function) -> None:
     """From now on, a call of the method is `wrapper(original, *args, **kwargs)`."""
     with _wrapping:
         original = getattr(owner, method, None)
-        if original is None or getattr(original, "tightkv_wrapper", None) is wrapper:
+        if original is None:
+            raise RuntimeError(
+                f"Transformers {transformers.__version__} has no {owner.__name__}.{method}, which "
+                "TightCache needs; upgrade tightkv, or install an earlier Transformers"
+            )
+        if getattr(original, "tightkv_wrapper", None) is wrapper:
             return
 
         @wraps(original)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import tightkv
+from tightkv.transformers._identity import Fingerprint
 from tightkv.transformers._layers import RecurrentState
 from tightkv.transformers._tokens import MEDIA, PADDING, Counts, Tokens, common_length
 
@@ -19,10 +20,16 @@ class Rows:
     # How far each row's next position is from its length, as after an image or uncounted padding.
     offsets: Counts = field(default_factory=lambda: np.empty(0, np.int64))
     recurrent: RecurrentState = field(default_factory=dict)
-    # A glance at the model that computed all of this; None if it changed on the way.
-    weights: object = None
+    # Of the model that computed all of this; None if it changed on the way.
+    weights: Fingerprint | None = None
     # The RoPE stage of the prompts that begin with these very keys; None if none would.
     stage: int | None = 0
+    variant: int = 0  # Tells apart the models that a store has found to differ under one identity.
+
+    @classmethod
+    def blank(cls, core: tightkv.Cache, count: int) -> "Rows":
+        sequences = [core.sequence() for _ in range(count)]
+        return cls(sequences, np.empty((count, 0), np.int64), np.zeros(count, np.int64))
 
     @property
     def seen(self) -> int:
@@ -34,9 +41,6 @@ class Rows:
 
     def fork(self) -> "Rows":
         return replace(self, sequences=[sequence.fork() for sequence in self.sequences])
-
-    def computed_by(self, weights: object) -> "Rows":
-        return replace(self, weights=weights)
 
     def select(self, rows: list[int]) -> "Rows":
         """These rows, in this order. They take over the sequences, and one that repeats forks."""
@@ -97,6 +101,15 @@ class Rows:
         return replace(start, history=prompt[:, :columns])
 
 
+def longest_start(prompt: Tokens, candidates: list[Rows], present: Rows) -> Rows:
+    """The most of `prompt` that one of `candidates` gives; of equals, the first."""
+    best = Rows()
+    for rows in candidates:
+        start = rows.start_of(prompt) if rows.seen and best.seen < prompt.shape[1] else None
+        best = start if start is not None and start.seen > best.seen else best
+    return best if best.seen else present.emptied(len(prompt))
+
+
 def _without_left_padding(tokens: Tokens) -> list[bytes]:
     return [row[np.logical_or.accumulate(row != PADDING)].tobytes() for row in tokens]
 
@@ -115,4 +128,5 @@ def join_rows(parts: list[Rows], history: Tokens) -> Rows:
         offsets=np.concatenate([part.offsets for part in parts]),
         recurrent=recurrent,
         stage=None if any(part.stage is None for part in parts) else fullest.stage,
+        variant=max(part.variant for part in parts),
     )

@@ -12,35 +12,16 @@ import tightkv
 from tightkv import _convert, _core
 from tightkv.transformers._batch import Batch
 from tightkv.transformers._rows import Rows
-from tightkv.transformers._tokens import EMBEDDING, PADDING
+from tightkv.transformers._tokens import PADDING, UNKNOWN
 
 _STATE = "state."
-
-
-class RowSequence(tightkv.Sequence):
-    """A row that its owner may save alone, and which finds out the model's identity only then."""
-
-    __slots__ = ("_identity",)
-
-    def __init__(self, sequence: tightkv.Sequence, identity: Callable[[], str]) -> None:
-        super().__init__(sequence._cache, sequence._native)
-        self._identity = identity
-
-    def fork(self) -> "RowSequence":
-        return RowSequence(super().fork(), self._identity)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        _core.save(self._native, _convert.path("path", path), b"", self._identity())
-
-    def to_bytes(self) -> bytes:
-        return _core.to_bytes(self._native, self._identity())
 
 
 def save_batch(
     batch: Batch, path: str | os.PathLike[str], notes: dict[str, torch.Tensor] | None = None
 ) -> None:
     """`notes` are the caller's own tensors."""
-    with batch.lock:
+    with batch.calling():
         identity = batch.identity()
         if not identity:
             raise ValueError(
@@ -59,7 +40,7 @@ def load_rows(batch: Batch, path: str | os.PathLike[str], stage_of: Callable[[in
     first = tightkv.Sequence(batch.core._native, native)
     try:
         # A sequence that was saved on its own has no token ids.
-        alone = {"tokens": torch.full((1, first.length()), EMBEDDING)}
+        alone = {"tokens": torch.full((1, first.length()), UNKNOWN)}
         tensors = safetensors.torch.load(extra) if extra else alone
         rows = from_tensors(batch, tensors, [first])
         _check(batch, rows)

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 import tightkv
 from tightkv._core import PAGE_TOKENS
 from tightkv._prefix_store import DEFAULT_MAX_BYTES, DEFAULT_TIMEOUT
-from tightkv.transformers._identity import bytes_digest, glance, model_identity
+from tightkv.transformers._identity import Fingerprint, bytes_digest, fingerprint, model_identity
 from tightkv.transformers._layers import RecurrentState
 from tightkv.transformers._layout import Layout, per_layer
 from tightkv.transformers._model import plain_model
-from tightkv.transformers._policies import core_policy
+from tightkv.transformers._policies import with_summaries
 from tightkv.transformers._probe import layout_of
 from tightkv.transformers._rows import Rows
 from tightkv.transformers._tokens import PADDING, Tokens
@@ -57,17 +57,15 @@ class ModelStore(tightkv.PrefixStore):
     ) -> None:
         layout = layout_of(model)
         given = {name: value for name, value in options.items() if name != "salt"}
-        # What release 0.1.0 stored is found only by a cache with the same windows, idle or not,
-        # and with no policy where none was given.
-        as_released = url is not None and given.get("policy") is None
-        full = layout.core_options(given, idle_windows=as_released and given.get("budget") is None)
-        if as_released:
-            full["policy"] = None
+        full, weights = (
+            layout.core_options(given),
+            fingerprint(model, reads_weights="identity" not in given),
+        )
         if "identity" not in full:
-            full["identity"] = model_identity(model)
+            full["identity"] = model_identity(model, weights)
         self.__setstate__((layout, options, full, url, *limits))
         self._model: Any = weakref.ref(model)
-        self._known: tuple[object, str | None] = glance(model), ""
+        self._known: tuple[Fingerprint | None, str | None] = weights, ""
 
     def clear(self) -> None:
         """Drops every entry that is not pinned."""
@@ -82,6 +80,11 @@ class ModelStore(tightkv.PrefixStore):
         return replace(stats, bytes=stats.bytes + self._states.stats().bytes)
 
     def __getstate__(self) -> tuple[Any, ...]:
+        if self._has_secret:
+            raise TypeError(
+                "this ModelStore has a salt or a server's URL, which pickling would give away; "
+                "make another where it is needed"
+            )
         return self._arguments
 
     def __setstate__(self, arguments: tuple[Any, ...]) -> None:
@@ -92,6 +95,8 @@ class ModelStore(tightkv.PrefixStore):
         self._model, self._known = lambda: None, (None, None)
         limits = {"url": self._url, "max_bytes": max_bytes, "timeout": timeout}
         super().__init__(tightkv.Cache(**self._options), **limits)
+
+        self._has_secret = bool(self._given.get("salt")) or "://" in str(self._url)
 
         windows, sinks = (per_layer(self._options, name) for name in ("window", "sinks"))
         layer = windows.index(None) if None in windows else 0
@@ -114,10 +119,7 @@ class ModelStore(tightkv.PrefixStore):
             wanted = layout_of(model).core_options(given | dict(options))
             wanted |= {"window": options.get("window", self._options["window"])}
             wanted |= {} if "identity" in wanted else {"identity": model_identity(model)}
-        if options.get("policy") is not None:
-            wanted["policy"] = core_policy(options)
-        elif self._given.get("policy") is None:
-            wanted.pop("policy", None)
+        wanted["policy"] = with_summaries(options.get("policy") or self._given.get("policy"))
         parameters = inspect.signature(tightkv.Cache).parameters
         for name, value in wanted.items():
             theirs = self._options.get(
@@ -129,12 +131,14 @@ class ModelStore(tightkv.PrefixStore):
                     f"make the ModelStore with the same model and {name}"
                 )
 
-    def _change(self, model: PreTrainedModel, weights: object) -> str | None:
+    def _change(self, model: PreTrainedModel, weights: Fingerprint) -> str | None:
         """A salt for a model that is not as it was when the store was made; None if it has none."""
         known = self._known
-        if weights != known[0]:
+        if weights is not known[0] and weights != known[0]:
             vouched_for = "identity" in self._given and model is not self._model()
-            identity = self._options["identity"] if vouched_for else model_identity(model) or None
+            identity = (
+                self._options["identity"] if vouched_for else model_identity(model, weights) or None
+            )
             known = self._known = weights, "" if identity == self._options["identity"] else identity
         return known[1]
 
@@ -170,7 +174,22 @@ class ModelStore(tightkv.PrefixStore):
                     sequence = self.get(tokens[: length + 1], salt=salt)
                 if sequence.length() == length:
                     return Rows([sequence], tokens[None, :length], recurrent=state), shared
-        return Rows(), shared
+        return self._from_windowed(tokens, salt), shared
+
+    def _from_windowed(self, tokens: Tokens, salt: str) -> Rows:
+        """Older stores hold pages under `windowed_options`. Those are encoded anew."""
+        if self._url is None or (options := windowed_options(self._layout, self._given)) is None:
+            return Rows()
+        older = ModelStore.__new__(ModelStore)
+        older.__setstate__((self._layout, options, self._options | options, *self._arguments[3:]))
+        hit, sequence = older._longest(tokens, salt)[0], self._cache.sequence()
+        for number, layer in enumerate(self._layout.attention if hit.seen else ()):
+            dims = layer.head_dim, layer.value_dim
+            k, v = (np.zeros((hit.seen, layer.kv_heads, dim), np.float32) for dim in dims)
+            start = max(hit.seen - (layer.window or hit.seen), 0)
+            hit.sequences[0].read_range(number, start, k[start:], v[start:])
+            sequence.append(number, k, v)
+        return replace(hit, sequences=[sequence])
 
     def _state(self, tokens: Tokens, salt: str, *, whole: bool) -> RecurrentState | None:
         if self._states is None:
@@ -194,6 +213,16 @@ StoreArgument = ModelStore | str | os.PathLike[str] | None
 def given_options(options: Mapping[str, Any], store: StoreArgument) -> dict[str, Any]:
     """What the caller asked for, here or when making the store."""
     return {**store._given, **options} if isinstance(store, ModelStore) else dict(options)
+
+
+def windowed_options(layout: Layout, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The windows that `core_options` leaves out, if earlier releases stored so."""
+    windows = [layer.window for layer in layout.attention]
+    if max(filter(None, windows), default=0) < layout.position_limit:
+        return None
+    if any(given.get(name) is not None for name in ("policy", "budget")) or "window" in given:
+        return None
+    return {"window": windows}
 
 
 def _state_name(tokens: Tokens, salt: str, whole: bool) -> str:

@@ -11,15 +11,37 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from tightkv.transformers._identity import tensor_digest
 from tightkv.transformers._model import check_on_cpu
 
 # [rows, columns]: a token id, or one of the marks below.
 Tokens = npt.NDArray[np.int64]
 PADDING = -1
-EMBEDDING = -2  # Given as `inputs_embeds`, so its id is unknown.
+UNKNOWN = -2  # It comes from a file that does not say what it was.
 MEDIA = -3  # This and lower: it depends on an image or the like, and the mark is a hash of that.
+EMBEDDING = 1 << 60  # This and higher: it came as `inputs_embeds`, and the mark is a hash of them.
 
 Counts = npt.NDArray[np.int64]  # One for each row.
+
+
+def is_id(tokens: Tokens) -> npt.NDArray[np.bool_]:
+    return (tokens >= 0) & (tokens < EMBEDDING)
+
+
+def ids_of(tokens: Tokens) -> Tokens:
+    """With 0 for each mark."""
+    return np.where(is_id(tokens), tokens, 0)
+
+
+def can_read_again(tokens: Tokens) -> bool:
+    return bool((is_id(tokens) | (tokens == PADDING)).all())
+
+
+def embedding_marks(embeddings: torch.Tensor) -> Tokens:
+    """One for each vector along the last axis."""
+    hashes = (tensor_digest(vector)[-7:] for vector in embeddings.flatten(0, -2))
+    marks = [EMBEDDING + int.from_bytes(each, "little") for each in hashes]
+    return np.array(marks, np.int64).reshape(embeddings.shape[:-1])
 
 
 def common_length(first: npt.ArrayLike, second: npt.ArrayLike) -> int:
@@ -39,6 +61,24 @@ def has_inner_padding(tokens: Tokens) -> bool:
     return bool(((tokens[:, 1:] == PADDING) & (tokens[:, :-1] != PADDING)).any())
 
 
+def check_window(tokens: Tokens, start: int, window: int, *, chunked: bool) -> None:
+    """A stock cache counts padding toward a window. It must not matter from column `start` on."""
+    real = tokens != PADDING
+    inner = (np.logical_or.accumulate(real, 1) & ~real).cumsum(1)
+    if chunked:
+        matters = (inner > 0) & (inner + real.cumsum(1) > window)
+    else:
+        matters = np.zeros_like(real)
+        outside = real.cumsum(1)[:, :-window] > 0
+        matters[:, window:] = outside & (inner[:, window:] > inner[:, :-window])
+    if len(places := np.argwhere((matters & real)[:, start:])):
+        raise ValueError(
+            f"row {places[0, 0]} has padding between its tokens, and is longer than the model's "
+            f"window of {window:,}, in which TightCache counts no padding; move all padding to the "
+            "left, and generate() still reuses the tokens that are cached"
+        )
+
+
 def input_tokens(inputs: Mapping[str, Any]) -> Tokens:
     ids = inputs.get("input_ids")
     given = inputs.get("inputs_embeds") if ids is None else ids
@@ -48,7 +88,7 @@ def input_tokens(inputs: Mapping[str, Any]) -> Tokens:
             "input_ids of [rows, tokens] or inputs_embeds of [rows, tokens, width]"
         )
     check_on_cpu("the input is", given)
-    return np.full(given.shape[:2], EMBEDDING) if ids is None else ids.numpy().astype(np.int64)
+    return embedding_marks(given) if ids is None else ids.numpy().astype(np.int64)
 
 
 def mark_padding(tokens: Tokens, past: Tokens, mask: Any) -> None:

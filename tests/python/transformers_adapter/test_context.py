@@ -7,8 +7,8 @@ from transformers import TextIteratorStreamer
 
 from snapshot_files import kept_counts
 from tightkv.transformers import Context, Conversation, TightCache
-from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._kvzip import _INSTRUCTION, kvzip_scores
+from tightkv.transformers._documents.chat import ChatFormat
+from tightkv.transformers._documents.kvzip import _INSTRUCTION, kvzip_scores, replay_scores
 from tiny_models import byte_tokenizer, prose, tiny_model
 
 TEXT = prose(30)
@@ -123,12 +123,11 @@ def test_kvzip_scores_are_the_most_that_a_token_adds_to_a_state_in_a_replay(toke
     weights = output.attentions[1][0, :, replay, : len(document)]  # [heads, queries, keys]
     added = weights * lengths[:, None] / states[replay].norm(dim=-1, keepdim=True)
     expected = added.unflatten(0, (2, 2)).amax(dim=(1, 2))
-    expected = expected / expected.mean(dim=1, keepdim=True) ** 0.6
 
     context = Context(model, tokenizer, prose(8), format="exact")
-    scores = kvzip_scores(model, chat, context.cache)
+    scores = replay_scores(model, chat, context.cache)
     np.testing.assert_allclose(scores[1], expected, rtol=2e-3, atol=1e-6)
-    assert (scores[0] is None) == (model_type != "llama")
+    assert (0 in scores) == (model_type == "llama")
     assert context.cache.get_seq_length() == len(document)
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, Phi3ForCausalLM
 from shrunken_models import shrunken_model
 from snapshot_files import kept_counts
 from tightkv.transformers import Context, Conversation, TightCache
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 from tiny_models import byte_tokenizer, count_tokens, prose, tiny_model
 from tiny_tokenizers import KINDS, VOCABULARY, tiny_tokenizer
 

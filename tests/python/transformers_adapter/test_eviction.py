@@ -6,9 +6,8 @@ import torch
 
 import tightkv
 from snapshot_files import decode_summaries, kept_counts
-from tightkv.transformers import Context, ModelStore, TightCache
-from tightkv.transformers._batch import batch_of
-from tiny_models import WINDOW, byte_tokenizer, count_tokens, prose, random_ids, tiny_model
+from tightkv.transformers import Context, TightCache
+from tiny_models import WINDOW, byte_tokenizer, prose, random_ids, tiny_model
 
 
 @pytest.fixture
@@ -187,22 +186,6 @@ def test_a_row_too_short_to_gain_from_eviction_stays_whole(model, policy, tokens
     assert mean_held(cache) == expected
 
 
-def test_without_a_policy_the_first_eviction_reads_again_and_later_ones_keep_the_newest(model):
-    ids, read = random_ids(500), count_tokens(model)
-    policies = [None, tightkv.Policy("far_echo", summaries=0)]
-    plain, scoring = (TightCache(model, format="exact", recent=16, policy=x) for x in policies)
-    for cache in (plain, scoring):
-        model(ids, past_key_values=cache)
-        cache.evict(0.5)
-    np.testing.assert_equal(held(plain), held(scoring))
-
-    before, passes = held(plain), len(read)
-    plain.evict(0.5)
-    assert len(read) == passes
-    for old, new in zip(before, held(plain), strict=True):
-        assert list(new[4:]) == list(old[4 - len(new) :])
-
-
 def oldest_first(layer):
     return [-positions for positions in layer.positions]
 
@@ -238,13 +221,3 @@ def test_a_store_does_not_take_one_functions_eviction_for_anothers(model, tmp_pa
     )
     assert held(first.cache)[0][4] == 4
     assert held(second.cache)[0][4] > 400
-
-
-def test_a_budget_without_a_policy_finds_what_release_0_1_0_stored_without_one(model, tmp_path):
-    ids, options = random_ids(200), {"budget": 256, "identity": "x"}
-    released = tightkv.Cache(**batch_of(TightCache(model, **options)).options | {"policy": None})
-    sequence = released.sequence()
-    for layer in range(2):
-        sequence.append(layer, *torch.randn(2, 200, 2, 16))
-    stored = tightkv.PrefixStore(released, tmp_path).put(ids[0], sequence)
-    assert ModelStore(model, tmp_path, **options).get(ids[0]).length() == stored > 0

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tightkv._core import DEFAULT_POLICY
 from tightkv._measure.quality.kl import KlMethod, kl_windows, measure_kl
 from tightkv._measure.quality.recall import RecallMethod, make_haystacks, measure_recall
 from tightkv._measure.quality.setting import Setting, full_cache
-from tightkv.transformers._policies import DEFAULT_POLICY
 
 NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEXT = (Path(__file__).parents[3] / "LICENSE").read_text(encoding="utf-8")

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import tightkv
 from shrunken_models import shrunken_model
-from tightkv.transformers import Context, ModelStore, TightCache, _identity
+from tightkv.transformers import Context, ModelStore, TightCache
 from tightkv.transformers._identity import model_identity
-from tiny_models import byte_tokenizer, count_tokens, prose, random_ids, tiny_model
+from tiny_models import CHECKED_TOKENS, byte_tokenizer, count_tokens, prose, random_ids, tiny_model
 
 
 def generate(model, ids, cache, **options):
@@ -143,7 +143,7 @@ def test_a_cache_with_a_budget_is_reused_whole(tmp_path):
         for _ in range(2)
     )
     assert all(map(torch.equal, miss, hit))
-    assert sum(counts) == 399 + 2 * 6
+    assert sum(counts) == 399 + 2 * 6 + 4  # The hit's first tokens are checked.
 
 
 @pytest.mark.parametrize("policy", [None, "kvzip"])
@@ -157,8 +157,8 @@ def test_an_evicted_context_is_stored_whole(tmp_path, policy):
         return Context(model, tokenizer, prose(sentences), **options).cache.sequences[0].to_bytes()
 
     expected = read(store=None)
-    assert (read(), bool(counts)) == (expected, True)
-    assert (read(), bool(counts)) == (expected, False)
+    assert (read(), sum(counts) > CHECKED_TOKENS) == (expected, True)
+    assert (read(), sum(counts) > CHECKED_TOKENS) == (expected, False)
     for changes in [{"keep": 0.4}, {"policy": "knorm"}, {"recent": 64}, {"sentences": 21}]:
         assert read(**changes) != expected
 
@@ -170,7 +170,7 @@ def test_contexts_that_keep_everything_share_their_start():
     Context(model, tokenizer, prose(20), store=store)
     counts = count_tokens(model)
     context = Context(model, tokenizer, prose(25), store=store)
-    assert sum(counts) < len(prose(25)) - len(prose(20)) + 64
+    assert sum(counts) < len(prose(25)) - len(prose(20)) + 64 + CHECKED_TOKENS
     assert context.ask("When?", 8) == expected
 
 
@@ -185,15 +185,10 @@ def test_a_store_for_other_settings_is_refused():
         TightCache(model, store=tightkv.PrefixStore(tightkv.Cache(1, 1, 8)))
 
 
-def test_weights_are_hashed_only_for_a_snapshot_or_a_store(tmp_path, monkeypatch):
-    model, digest, hashed = tiny_model(), _identity.digest, []
-    monkeypatch.setattr(_identity, "digest", lambda data: hashed.append(1) or digest(data))
-    cache = TightCache(model)
+def test_a_row_that_is_saved_alone_knows_its_model(tmp_path):
+    cache = TightCache(model := tiny_model())
     generate(model, random_ids(20), cache)
-    cache.fork().sequences[0].read(0, 0)
-    assert not hashed
     cache.sequences[0].fork().save(tmp_path / "row")
-    assert hashed
     assert TightCache.load(model, tmp_path / "row").get_seq_length() == 25
 
 
@@ -295,7 +290,7 @@ def test_a_store_carries_a_recurrent_state(tmp_path, model_type, in_memory):
         counts.clear()
         cache = TightCache(model, format="exact", store=store)
         assert_same_answer(generate(model, ids, cache, attention_mask=mask), expected)
-    assert sum(counts) == 5 + 3 + 2 * 5
+    assert sum(counts) == 5 + 3 + 2 * 5 + 2 * 4
 
 
 def test_a_recurrent_state_is_stored_where_prompts_part():
@@ -305,7 +300,7 @@ def test_a_recurrent_state_is_stored_where_prompts_part():
         ids = torch.cat([system, random_ids(100, seed=seed)], dim=1)
         expected, counts = generate(model, ids, None), count_tokens(model)
         assert_same_answer(generate(model, ids, TightCache(model, store=store)), expected)
-    assert sum(counts) == 300 - 196 + 5
+    assert sum(counts) == 300 - 196 + 5 + 4
 
 
 def through_torch(cache):
@@ -325,6 +320,18 @@ def test_a_pickled_cache_goes_on_as_the_original_does(tmp_path, clone, model_typ
     counts = count_tokens(model)
     assert all(map(torch.equal, generate(model, ids, twin), generate(model, ids, cache)))
     assert sum(counts) == 2 * 2 * 25
+
+
+@pytest.mark.parametrize("url", ["folder", "redis://:sesame@127.0.0.1:1/0"])
+def test_a_pickle_holds_no_salt_and_no_password(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    pytest.importorskip("redis")
+    model, salt = tiny_model(), "sesame" if url == "folder" else None
+    assert b"sesame" not in pickle.dumps(TightCache(model, store=url, salt=salt))
+    store = ModelStore(model, url, salt=salt or "")
+    assert b"sesame" not in pickle.dumps(TightCache(model, store=store))
+    with pytest.raises(TypeError, match="would give away"):
+        pickle.dumps(store)
 
 
 FIRST_CACHES = """

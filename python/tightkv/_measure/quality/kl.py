@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tightkv._measure.quality.setting import Setting, float16_bytes
 from tightkv._measure.quality.thinning import compressed, own_bytes
 from tightkv.transformers import TightCache
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._model import position_limit
 

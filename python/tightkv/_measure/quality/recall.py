@@ -15,7 +15,7 @@ from tightkv._measure.quality.kl import divergence
 from tightkv._measure.quality.setting import Setting, float16_bytes
 from tightkv._measure.quality.thinning import Positions, compressed, held_positions, own_bytes
 from tightkv.transformers import TightCache
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import prefill
 

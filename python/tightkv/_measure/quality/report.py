@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any
 
 import tightkv
-from tightkv._measure.output import markdown, table, write_json
+from tightkv._measure.output import markdown, optional_plots, table, write_json
 from tightkv._measure.quality.kl import KlResult
-from tightkv._measure.quality.plots import plot_kept_tokens, plot_quality
 from tightkv._measure.quality.recall import RecallResult
 from tightkv._measure.quality.study import Findings
 from tightkv._measure.quality.tasks import TaskResult
@@ -23,14 +22,13 @@ def write_report(findings: Findings, folder: Path) -> str:
     text = "\n\n".join(tables) + "\n"
     (folder / "quality.md").write_text(text, encoding="utf-8")
     write_json(folder / "quality.json", _record(findings))
-    title = Path(findings.model).name
-    plot_quality(findings.kl, findings.recall, findings.tasks, title, folder / "quality.png")
-
-    thinned = [r for r in findings.recall if r.setting.keep < 1 and any(r.held)]
-    if thinned:
-        plot_kept_tokens(thinned[0], folder / "kept.png")
-    else:
-        (folder / "kept.png").unlink(missing_ok=True)  # An earlier run's would mislead.
+    for name in "quality.png", "kept.png":
+        (folder / name).unlink(missing_ok=True)  # An earlier run's would mislead.
+    if plots := optional_plots("quality"):
+        results, title = (findings.kl, findings.recall, findings.tasks), Path(findings.model).name
+        plots.plot_quality(*results, title, folder / "quality.png")
+        if thinned := [r for r in findings.recall if r.setting.keep < 1 and any(r.held)]:
+            plots.plot_kept_tokens(thinned[0], folder / "kept.png")
     return text
 
 

@@ -12,7 +12,7 @@ from functools import cache, partial
 from wonderwords import RandomWord
 
 from tightkv._measure.quality.questions import Question, Task
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 
 _NOISE = "Rain falls. Rivers run. Leaves turn. Bells ring. Night comes."
 _DEPTHS = 40

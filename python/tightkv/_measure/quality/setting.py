@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 import tightkv
 from tightkv._policy_function import PolicyFunction
-from tightkv.transformers._cache import check_keep
+from tightkv.transformers._documents.replaying import Replaying, replaying_policy
+from tightkv.transformers._policies import check_keep
 from tightkv.transformers._probe import layout_of
-from tightkv.transformers._replaying import ReplayingPolicy, replaying_policy
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,17 @@ class Setting:
         return self.family if self.keep == 1 else f"{self.family} {100 * self.keep:g}%"
 
     @property
-    def replaying(self) -> ReplayingPolicy | None:
-        return replaying_policy(parse_policy(self.policy) if self.policy else None)
+    def replaying(self) -> Replaying | None:
+        return replaying_policy(
+            parse_policy(self.policy) if self.policy else None,
+            self.keep,
+            self.options.get("budget"),
+        )
 
     def cache_keywords(self) -> dict[str, Any]:
         policy = parse_policy(self.policy) if self.policy else None
         if replaying := self.replaying:
-            replaying.check(self.keep, self.options.get("budget"))
-            policy = replaying.first_reading()
+            policy = replaying.first_reading
         return {"format": self.format, "policy": policy, **self.options}
 
 

@@ -16,7 +16,7 @@ from tightkv._measure.quality.recall import (
 from tightkv._measure.quality.setting import Setting, full_cache
 from tightkv._measure.quality.tasks import TaskMethod, TaskResult, make_readings, measure_tasks
 from tightkv.transformers import TightCache
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 
 
 @dataclass(frozen=True)

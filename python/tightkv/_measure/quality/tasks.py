@@ -14,7 +14,7 @@ from tightkv._measure.quality.questions import Question, Task
 from tightkv._measure.quality.setting import Setting, float16_bytes
 from tightkv._measure.quality.thinning import compressed, own_bytes
 from tightkv.transformers import TightCache
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import prefill
 from tightkv.transformers._tokens import common_length

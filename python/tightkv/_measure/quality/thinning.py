@@ -11,7 +11,8 @@ import tightkv
 from tightkv._measure.quality.setting import Setting
 from tightkv.transformers import TightCache
 from tightkv.transformers._batch import batch_of
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
+from tightkv.transformers._documents.kvzip import kvzip_scores
 
 # [layer][head][token held]; empty for a layer with a window.
 Positions = list[list[npt.NDArray[np.int64]]]
@@ -34,7 +35,7 @@ def compressed(
         whole = TightCache(model, **family[0].cache_keywords())
         read(whole)
         replaying = family[0].replaying
-        scores = replaying.scores(model, chat, whole, None) if replaying else None
+        scores = kvzip_scores(model, chat, whole) if replaying else None
         for setting in family:
             cache = whole.fork()
             if setting.keep < 1:

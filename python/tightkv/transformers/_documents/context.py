@@ -9,29 +9,33 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
 import tightkv
-from tightkv._core import DEFAULT_RECENT
-from tightkv._options import PolicyArgument
+from tightkv._core import DEFAULT_POLICY, DEFAULT_RECENT
 from tightkv._snapshot_settings import saved_keywords
-from tightkv.transformers._answering import MAX_NEW_TOKENS, WithoutDocument, generate_keywords
 from tightkv.transformers._batch import batch_of
-from tightkv.transformers._cache import TightCache, check_keep
-from tightkv.transformers._chat import ChatFormat, Opening, Turn, check_text
-from tightkv.transformers._context_file import Notes, save_context, saved_notes
+from tightkv.transformers._cache import TightCache, warn_if_nothing_can_be_evicted
+from tightkv.transformers._documents.answering import (
+    MAX_NEW_TOKENS,
+    WithoutDocument,
+    generate_keywords,
+)
+from tightkv.transformers._documents.chat import ChatFormat, Opening, Turn, check_text
+from tightkv.transformers._documents.context_file import Notes, save_context, saved_notes
+from tightkv.transformers._documents.kvzip import kvzip_scores
+from tightkv.transformers._documents.replaying import replaying_policy
+from tightkv.transformers._documents.stored import older_entry, salt_of
 from tightkv.transformers._keyword import passing
-from tightkv.transformers._layout import per_layer
 from tightkv.transformers._lengths import (
     forget_longest_prompt,
     length_limit,
     rope_stage,
 )
 from tightkv.transformers._model import plain_model
-from tightkv.transformers._policies import DEFAULT_POLICY, safe_keep
+from tightkv.transformers._policies import check_keep, safe_keep
 from tightkv.transformers._prefill import Progress
 from tightkv.transformers._probe import layout_of
-from tightkv.transformers._replaying import eviction_salt, replaying_policy
-from tightkv.transformers._reuse import read, take_stored
+from tightkv.transformers._reuse import read
 from tightkv.transformers._store import ModelStore, StoreArgument, given_options
-from tightkv.transformers._tokens import common_length
+from tightkv.transformers._tokens import common_length, ids_of
 
 
 class Context:
@@ -67,15 +71,11 @@ class Context:
         if keep is not None:
             check_keep(keep)
         model, options = plain_model(model), given_options(options, store)
-        asked = options.get("policy")
-        replaying = replaying_policy(asked)
-        if replaying:
-            replaying.check(keep, options.get("budget"))
-            del options["policy"]
-            if not isinstance(store, ModelStore):
-                options["policy"] = replaying.first_reading()
-        elif asked is None and (keep or options.get("budget")):
-            options["policy"] = DEFAULT_POLICY
+        asked, own_store = options.get("policy"), not isinstance(store, ModelStore)
+        if replaying := replaying_policy(asked, keep, options.get("budget")):
+            options["policy"] = replaying.first_reading if own_store else None
+        elif asked is None and own_store and (keep or options.get("budget")):
+            options["policy"] = DEFAULT_POLICY  # By name, it brings summaries.
 
         self._set_up(model, tokenizer, system, TightCache(model, store=store, **options), options)
         opening = self._chat.opening(text, self._limit)
@@ -88,23 +88,20 @@ class Context:
 
         def compress() -> None:
             if replaying:
-                scores = replaying.scores(
+                scores = kvzip_scores(
                     model, self._chat, self.cache, _reading(progress, 1, readings)
                 )
                 self.cache.sequences[0].evict(keep or 1, share=replaying.share, scores=scores)
-                batch_of(self.cache).warn_if_nothing_can_be_evicted()
+                warn_if_nothing_can_be_evicted(batch_of(self.cache))
             else:
                 self.cache.evict(keep or 1)
 
-        salt = eviction_salt(keep or 1, replaying)
-        if stage := rope_stage(model.config, len(tokens)):
-            salt += f" rope={stage}"  # Stores from 0.1.0 hold these with mixed frequencies.
+        salt = salt_of(model, len(tokens), keep or 1, replaying)
         forget_longest_prompt(model, len(tokens))
-        is_shared = store is not None and not isinstance(store, ModelStore)
-        if is_shared and (earlier := _released_options(model, options, asked)):
-            stored = TightCache(model, store=store, **earlier)
-            if take_stored(model, stored, tokens, salt):
-                self.cache = stored
+        if store is not None and own_store:
+            older = older_entry(model, store, options, asked, tokens, salt)
+            if older is not None:
+                self.cache = older
                 return
         first_reading = _reading(progress, 0, readings)
         read(model, self.cache, tokens, first_reading, compress if keep else None, salt)
@@ -217,34 +214,21 @@ class Context:
     def _answer(self, prompt: list[int], cache: TightCache, keywords: dict[str, Any]) -> str:
         """Uses up `cache`. `generate` gets the whole prompt, since its penalties look at it."""
         ids = torch.tensor([prompt])
-        batch_of(cache).store = None  # Questions and answers are not worth its room.
         try:
             if not cache.get_seq_length():
                 forget_longest_prompt(self._model, len(prompt))
-            output = self._model.generate(  # type: ignore[operator]
-                ids, attention_mask=torch.ones_like(ids), **passing(cache), **keywords
-            )
+            with batch_of(cache).calling(uses_store=False):  # Answers are not worth its room.
+                output = self._model.generate(  # type: ignore[operator]
+                    ids, attention_mask=torch.ones_like(ids), **passing(cache), **keywords
+                )
         finally:
             cache.reset()
         return str(self._tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
 
 
-def _released_options(
-    model: PreTrainedModel, options: dict[str, Any], asked: PolicyArgument
-) -> dict[str, Any] | None:
-    """Those under which release 0.1.0 stored the same context, if it chose another policy."""
-    if isinstance(asked, str) and replaying_policy(asked):
-        # Without any window that would only stop eviction.
-        return {"window": layout_of(model).core_options({})["window"]} | options | {"policy": None}
-    if asked is not None or options.get("policy") is None:
-        return None
-    ropes = per_layer(layout_of(model).core_options(options), "rope")
-    return options | {"policy": "keydiff" if None in ropes else "echo"}
-
-
 def tokens_seen(cache: TightCache) -> list[int]:
     """Evicted ones too. One whose id is unknown, having come as an embedding, counts as 0."""
-    tokens: list[int] = batch_of(cache).rows.history.ravel().clip(min=0).tolist()
+    tokens: list[int] = ids_of(batch_of(cache).rows.history).ravel().tolist()
     return tokens
 
 

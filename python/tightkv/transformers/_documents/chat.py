@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from tightkv.transformers._prompt_encoder import PromptEncoder
+from tightkv.transformers._documents.prompt_encoder import PromptEncoder
 from tightkv.transformers._tokens import common_length
 
 # A question and its answer.

@@ -17,7 +17,7 @@ _EXTRA, _NOTES = "extra", "context"
 
 
 class Notes(NamedTuple):
-    """Both are None for a file from `TightCache.save`, or from release 0.1.0."""
+    """Both are None for a file from `TightCache.save`, or of version 1."""
 
     opening: str | None = None
     system: str | None = None

@@ -6,10 +6,7 @@ papers normalise attention over the chunk and the replay; here it is the model's
 the query sees. Also unlike them, a token stays if the first reading scored it high.
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -18,13 +15,10 @@ from transformers import PreTrainedModel
 
 from tightkv.transformers._attention import AttentionCall, logits
 from tightkv.transformers._batch import Batch, batch_of
-from tightkv.transformers._chat import ChatFormat
-from tightkv.transformers._evicting import Scores, policy_scores
+from tightkv.transformers._cache import TightCache
+from tightkv.transformers._documents.chat import ChatFormat
 from tightkv.transformers._model import position_limit
 from tightkv.transformers._prefill import Progress, prefill
-
-if TYPE_CHECKING:
-    from tightkv.transformers._cache import TightCache
 
 _BLOCK = 1024  # Tokens whose keys are held in float32 at once, and the longest chunk.
 _SHORTEST_CHUNK = 64
@@ -33,19 +27,35 @@ _INSTRUCTION = "Repeat the text above word for word."
 
 _COMMON_QUANTILE = 0.85  # Two kinds of score are put on one scale by agreeing at this quantile.
 
-# A replay alone starves the heads that spread their attention. So without the first reading's
-# scores, those of a head are divided by this power of their mean.
-_LEVELLING = 0.6
-
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense")
 
 _Array = npt.NDArray[np.float32]
+Scores = list[list[_Array] | None]  # [layer][head][token]; None for a layer with a window.
 
 
 def kvzip_scores(
     model: PreTrainedModel, chat: ChatFormat, cache: TightCache, progress: Progress | None = None
 ) -> Scores:
     """Scores a cache of one row from which nothing has been evicted, and leaves it as it was."""
+    scores = replay_scores(model, chat, cache, progress)
+    if scores:
+        (row,) = cache.sequences
+        first = {
+            layer: np.stack([row.scores(layer, head) for head in range(len(best))])
+            for layer, best in scores.items()
+        }
+        scores, first = _on_common_scale(scores), _on_common_scale(first)
+        scores = {layer: np.maximum(best, first[layer]) for layer, best in scores.items()}
+    return [
+        list(scores[layer]) if layer in scores else None
+        for layer in range(len(batch_of(cache).windows))
+    ]
+
+
+def replay_scores(
+    model: PreTrainedModel, chat: ChatFormat, cache: TightCache, progress: Progress | None = None
+) -> dict[int, _Array]:
+    """[KV heads, tokens] for each layer without a window."""
     batch = batch_of(cache)
     tokens: list[int] = batch.rows.history[0].tolist()
     request = chat.question(_INSTRUCTION)
@@ -59,21 +69,13 @@ def kvzip_scores(
         if start % block_size == 0:
             replay.read_block(slice(start, start + block_size))
         end, fork = min(start + chunk_size, len(tokens)), cache.fork()
-        batch_of(fork).observer = replay.note_call
         repeated = request + tokens[max(0, start - _CUE) : end]
-        prefill(model, fork, repeated, on_hidden_states=partial(replay.score, start, end))
+        with batch_of(fork).calling(observer=replay.note_call):
+            prefill(model, fork, repeated, on_hidden_states=partial(replay.score, start, end))
         if progress is not None:
             progress(end, len(tokens))
 
-    scores = {layer: best.numpy() for layer, best in replay.scores.items()}
-    if scores and batch.options.get("policy") is not None:
-        first = {layer: np.stack(x) for layer, x in enumerate(policy_scores(batch)) if x}
-        scores, first = _on_common_scale(scores), _on_common_scale(first)
-        scores = {layer: np.maximum(best, first[layer]) for layer, best in scores.items()}
-    else:
-        for best in scores.values():
-            best /= best.mean(axis=1, keepdims=True).clip(1e-30) ** _LEVELLING
-    return [list(scores[layer]) if layer in scores else None for layer in range(len(batch.windows))]
+    return {layer: best.numpy() for layer, best in replay.scores.items()}
 
 
 def _on_common_scale(scores: dict[int, _Array]) -> dict[int, _Array]:
@@ -141,7 +143,8 @@ class _Replay:
             parts = torch.eye(dim).expand(heads, -1, -1)
             for name in _OUTPUT_PROJECTIONS:
                 linear = getattr(call.module, name, None)
-                if type(linear) is torch.nn.Linear and linear.in_features == heads * dim:
+                is_plain = type(linear) is torch.nn.Linear and linear.weight.is_cpu
+                if is_plain and linear is not None and linear.in_features == heads * dim:
                     parts = linear.weight.float().T.unflatten(0, (heads, dim))
             self._grams[id(call.module)] = parts @ parts.mT
         return self._grams[id(call.module)]

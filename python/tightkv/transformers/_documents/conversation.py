@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers.generation.streamers import BaseStreamer
 
-from tightkv.transformers._answering import MAX_NEW_TOKENS
 from tightkv.transformers._cache import TightCache
-from tightkv.transformers._chat import Turn
-from tightkv.transformers._context import Context, tokens_seen
+from tightkv.transformers._documents.answering import MAX_NEW_TOKENS
+from tightkv.transformers._documents.chat import Turn
+from tightkv.transformers._documents.context import Context, tokens_seen
 from tightkv.transformers._prefill import prefill
 
 

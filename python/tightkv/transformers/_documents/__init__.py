@@ -1,0 +1,1 @@
+"""Documents and chats. They are built on the cache, which knows nothing of them."""
