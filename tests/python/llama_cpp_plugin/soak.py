@@ -35,7 +35,8 @@ def divergence(stock, ours):
 class Soak:
     """`periods` gets a record for each life of the servers: lists by figure and format."""
 
-    def __init__(self, model, text, formats, folder):
+    def __init__(self, model, text, formats, folder, store=None):
+        self.store = store
         self.model, self.formats, self.folder = model, [None, *formats], folder
         self.rng = np.random.default_rng(0)
         self.servers, self.periods, self.requests = {}, [], 0
@@ -48,7 +49,8 @@ class Soak:
         for format in self.formats:
             slots = self.folder / (format or "stock")
             slots.mkdir(exist_ok=True)
-            self.servers[format] = Server(self.model, ["--slot-save-path", slots], format)
+            options = ["--slot-save-path", slots]
+            self.servers[format] = Server(self.model, options, format, self.store)
         for server in self.servers.values():
             server.wait_until(server.healthy)
 

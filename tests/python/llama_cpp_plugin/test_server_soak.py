@@ -27,9 +27,16 @@ def show(periods):
             print(f"{number:>4}  {format:<6}{kl:>10.6f}{ours:>13.0f}{stock:>9.0f}{time:>19.2f}")
 
 
-def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_path):
+@pytest.mark.parametrize("has_store", [False, True])
+def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_path, has_store):
     source = Path(TEXT).read_text()[:500_000] if TEXT else text(np.random.default_rng(0), 20_000)
-    soak = Soak(MODEL or model("llama"), source, MOST_KL, tmp_path)
+    soak = Soak(
+        MODEL or model("llama"),
+        source,
+        MOST_KL,
+        tmp_path,
+        tmp_path / "store" if has_store else None,
+    )
     try:
         for life in range(RESTARTS + 1):
             if life:
