@@ -52,10 +52,10 @@ preset-%: .venv/ready
 
 bench: build
 	$(PIP) optimum-quanto
-	$(BIN)/tightkv bench $(ARGS)
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 bench-llama-cpp: $(GGUF) build $(LLAMA)
-	$(BIN)/tightkv bench --suite llama-cpp --model="$$GGUF_FILE" $(ARGS)
+	$(BIN)/tightkv bench --model="$$GGUF_FILE" $(ARGS)
 
 quality: $(if $(TEXT),build)
 	$(if $(TEXT),,$(error name a text to measure on: make quality TEXT=file))

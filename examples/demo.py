@@ -15,6 +15,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
+from pass_code import PASS_CODE, QUESTION, first_sentence, make_prompt
 from tightkv._cli._arguments import positive
 from tightkv._core import FORMATS
 from tightkv._measure.llama import caches
@@ -24,7 +25,6 @@ from tightkv._measure.llama.process import Process, default_threads, started
 from tightkv._measure.llama.session import BATCH, Session
 from tightkv._measure.machine import describe_machine
 from tightkv._measure.output import plain_console, table
-from tightkv._measure.pass_code import PASS_CODE, QUESTION, first_sentence, make_prompt
 from tightkv._measure.timing import Stopwatch
 
 LEAD = "The pass code is"  # The answer starts so, which suits a model with no chat template too.

@@ -16,9 +16,9 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from pass_code import PASS_CODE, first_sentence, make_prompt
 from tightkv._measure.machine import describe_machine
 from tightkv._measure.output import plain_console, table
-from tightkv._measure.pass_code import PASS_CODE, first_sentence, make_prompt
 from tightkv._measure.timing import Stopwatch
 from tightkv.transformers import TightCache
 from tightkv.transformers._keyword import passing

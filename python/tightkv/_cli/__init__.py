@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tightkv import __version__
 from tightkv._cli import ask, bench, evaluate, inspect, run, size, status, store
 from tightkv._cli._terminal import note
 
@@ -24,9 +25,9 @@ COMMANDS = {
 }
 
 # The extra that installs each optional package.
-_EXTRAS = dict.fromkeys(["matplotlib", "rich", "torch", "transformers"], "transformers")
-_EXTRAS |= dict.fromkeys(["llama_cpp", "psutil"], "llama-cpp")
-_EXTRAS |= dict.fromkeys(["docx2python", "pypdfium2"], "documents")
+_EXTRAS = dict.fromkeys(["rich", "torch", "transformers"], "transformers")
+_EXTRAS |= {"llama_cpp": "llama-cpp", "gguf": "llama-cpp"}
+_EXTRAS |= dict.fromkeys(["docx2python", "inscriptis", "pypdfium2"], "documents")
 _EXTRAS |= {"redis": "redis"}
 
 _INTERRUPTED = 130
@@ -56,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tightkv", description="A paged, quantized KV cache.")
+    parser.add_argument("--version", action="version", version=f"tightkv {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(

@@ -25,7 +25,8 @@ def add_model_arguments(
     parser.add_argument(
         "--model",
         default=model,
-        help="a name on the Hugging Face hub, or a folder (default: %(default)s)",
+        help="a name on the Hugging Face hub, a folder or, for eval, a GGUF file "
+        "(default: %(default)s)",
     )
     parser.add_argument(
         "--dtype",

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+
+from tightkv._cli._model_name import transformers_source
 
 
 def load_model(name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -63,12 +64,9 @@ def _source_of(name: str) -> Iterator[str]:
     """What to pass to `from_pretrained`, whose failures become one line."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    folder = Path(name).expanduser()
-    is_path = folder.exists() or folder.is_absolute() or name.startswith(".")
-    if is_path and not (folder / "config.json").is_file():
-        raise ValueError(f"{name} is not a folder with a config.json; check the model's name")
+    source = transformers_source(name)
     try:
-        yield str(folder) if is_path else name
+        yield source
     except Exception as error:  # The hub client and each weight format have errors of their own.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load the model {name}; check its name ({reason})") from error

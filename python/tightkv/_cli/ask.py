@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 from tightkv import StoreWarning
 from tightkv._cli._arguments import add_model_arguments, add_recent, fraction, positive
 from tightkv._cli._files_and_questions import STANDARD_INPUT, files_and_questions
+from tightkv._cli._model_name import transformers_source
 from tightkv._cli._readers import read_files
 from tightkv._cli._terminal import note
 from tightkv._cli._typing import take_input_from_terminal, typed_questions
 from tightkv._cli.store import documents_folder
-from tightkv._core import DEFAULT_RECENT, FORMATS
+from tightkv._core import DEFAULT_POLICY, DEFAULT_RECENT, FORMATS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt (default: one that suits the model)")
     add("--format", choices=FORMATS, default="int4", help="(default: %(default)s)")
     add("--keep", type=fraction, help="fraction of tokens (default: all, or 0.25 with --policy)")
-    add("--policy", help="what chooses those tokens (default: far_echo)")
+    add("--policy", help=f"what chooses those tokens (default: {DEFAULT_POLICY})")
     add_recent(parser, DEFAULT_RECENT)
     add("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: %(default)s)")
     add("--no-store", action="store_true", help="neither use nor add to the 2 GB of documents kept")
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     files, questions = files_and_questions(arguments.file, arguments.questions)
+    transformers_source(arguments.model)
     text = read_files(files)
     if STANDARD_INPUT in files and not questions:
         take_input_from_terminal()
@@ -79,7 +81,7 @@ def _model_for(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A text that is too long is refused before the weights are fetched."""
     from tightkv._cli._model import load_config, load_tokenizer, load_weights
-    from tightkv.transformers._chat import ChatFormat
+    from tightkv.transformers._documents.chat import ChatFormat
     from tightkv.transformers._lengths import length_limit
 
     limit = length_limit(load_config(arguments.model))
@@ -97,7 +99,7 @@ def _read(
 ) -> Context:
     from tightkv._cli._progress import progress_bar
     from tightkv._measure.quality.setting import float16_bytes
-    from tightkv.transformers._context import Context
+    from tightkv.transformers._documents.context import Context
     from tightkv.transformers._policies import safe_keep
 
     keep = arguments.keep or (_KEEP_WITH_POLICY if arguments.policy else None)

@@ -7,9 +7,11 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tightkv._cli import bench
 from tightkv._cli._arguments import add_model_arguments, add_recent, count, fraction, positive
 from tightkv._cli._document import read_document
-from tightkv._core import FORMATS
+from tightkv._cli._model_name import names_gguf, transformers_source
+from tightkv._core import DEFAULT_POLICY, FORMATS
 from tightkv._measure.quality.questions import ANSWER_TOKENS, parse_questions
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--policy",
         nargs="+",
-        help="as in kvzip, echo:ahead=64 or mine.py:score (default: far_echo)",
+        help=f"as in kvzip, echo:ahead=64 or mine.py:score (default: {DEFAULT_POLICY})",
     )
     add("--budget", type=positive, metavar="N", help="tokens a head, evicted while reading")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
@@ -72,6 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if names_gguf(arguments.model):
+        return _run_in_llama_cpp(arguments)
+    transformers_source(arguments.model)
+    if arguments.policy and min(arguments.keep) == 1 and not arguments.budget:
+        raise ValueError(
+            "--policy has no effect when all tokens are kept; add --keep, as in 0.25, or --budget"
+        )
     text, measures = read_document(arguments.file), _measures(arguments)
     tasks = []
     if "questions" in measures:
@@ -84,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tightkv._measure.quality.report import write_report
     from tightkv._measure.quality.study import Study
     from tightkv._measure.quality.tasks import TaskMethod
-    from tightkv.transformers._chat import ChatFormat
+    from tightkv.transformers._documents.chat import ChatFormat
     from tightkv.transformers._model import position_limit
 
     settings = _settings(arguments)
@@ -127,6 +136,22 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Saved in {arguments.output}")
 
 
+def _run_in_llama_cpp(arguments: argparse.Namespace) -> None:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    honoured = {"command", "file", "model", "output", "format", "kl_tokens"}
+    unset = vars(parser.parse_args(["FILE"])) | {"measure": arguments.measure and ["kl"]}
+    for name, value in vars(arguments).items():
+        if name not in honoured and value != unset[name]:
+            raise ValueError(
+                f"--{name.replace('_', '-')} does not apply to a GGUF file, of which only the KL "
+                "of each --format is measured; leave it out, or name the model's folder"
+            )
+    arguments.text, arguments.tokens = arguments.file, arguments.kl_tokens
+    arguments.suite, arguments.depths, arguments.threads = [bench.KL], None, None
+    bench.run(arguments, arguments.format)
+
+
 def _measures(arguments: argparse.Namespace) -> set[str]:
     has_questions = arguments.file.suffix.lower() in (".jsonl", ".ndjson")
     measures = set(arguments.measure or (["questions"] if has_questions else ["kl", "recall"]))
@@ -139,14 +164,9 @@ def _measures(arguments: argparse.Namespace) -> set[str]:
 
 def _settings(arguments: argparse.Namespace) -> list[Setting]:
     from tightkv._measure.quality.setting import Setting
-    from tightkv.transformers._policies import DEFAULT_POLICY
 
     names = ("value_format", "recent", "sinks", "budget")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    if arguments.policy and min(arguments.keep) == 1 and not arguments.budget:
-        raise ValueError(
-            "--policy has no effect when all tokens are kept; add --keep, as in 0.25, or --budget"
-        )
     policies = arguments.policy or [DEFAULT_POLICY]
     skips = [{"skip_values": answer == "yes"} for answer in arguments.skip_values or ()] or [{}]
     settings = (

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tightkv
+from tightkv._core import DEFAULT_POLICY, POLICY_OF_KEYS
 from tightkv._snapshot_settings import saved_keywords
 
 
@@ -27,6 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
         f"from {min(visible):,} to {max(visible):,}",
         "memory": f"{cache.stats().bytes:,} bytes",
     }
+    if settings["policy"] is None:
+        scored = sequence._native.is_scored()
+        facts["policy"] = f"none named, so {DEFAULT_POLICY if scored else POLICY_OF_KEYS}"
     print(f"{arguments.file} is a valid snapshot of {arguments.file.stat().st_size:,} bytes.")
     for name, fact in facts.items():
         print(f"  {name:<16}{fact}")

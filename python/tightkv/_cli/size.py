@@ -2,12 +2,15 @@
 
 import argparse
 from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tightkv
 from tightkv._cli._arguments import positive
-from tightkv._core import FORMATS, PAGE_TOKENS
+from tightkv._cli._model_name import names_gguf, transformers_source
+from tightkv._core import FORMATS, PAGE_TOKENS, POLICY_OF_KEYS
+from tightkv._measure.llama.model_file import gguf_file
 
 # Beyond its window and this many tokens more, every page of tokens adds the same bytes to a head.
 _SETTLED = 512
@@ -15,26 +18,24 @@ _SETTLED = 512
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+        "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a GGUF file"
     )
     parser.add_argument(
         "--tokens", type=positive, metavar="N", help="(default: as many as the model reads)"
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from tightkv._cli._model import load_config
-    from tightkv.transformers._weightless import layout_from_config
+class _Model(NamedTuple):
+    layers: list[tuple[int, int, int, int | None]]  # KV heads, key and value channels, window.
+    trained_tokens: int | None
+    remark: str = ""
 
-    config = load_config(arguments.model)
-    layout = layout_from_config(config)
-    trained = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    tokens = arguments.tokens or trained
+
+def run(arguments: argparse.Namespace) -> None:
+    model = (_from_gguf if names_gguf(arguments.model) else _from_config)(arguments.model)
+    tokens, kinds = arguments.tokens or model.trained_tokens, Counter(model.layers)
     if tokens is None:
         raise ValueError("the model's configuration gives no length; pass --tokens")
-    options = layout.core_options({})
-    shapes = [options[name] for name in ("kv_heads", "head_dim", "value_dim", "window")]
-    kinds = Counter(zip(*shapes, strict=True))
     sizes = {
         format: sum(
             layers * heads * _head_bytes(format, head_dim, value_dim, window, tokens)
@@ -44,21 +45,87 @@ def run(arguments: argparse.Namespace) -> None:
     }
     described = [
         f"{layers} layers of {heads} KV heads of {head_dim}"
-        for (heads, head_dim), layers in Counter(zip(*shapes[:2], strict=True)).items()
+        for (heads, head_dim), layers in Counter(layer[:2] for layer in model.layers).items()
     ]
     print(f"{tokens:,} tokens in {' and '.join(described)}:")
     for format, size in sizes.items():
         ratio = "16 bits" if format == "exact" else f"{sizes['exact'] / size:.1f}x smaller"
         print(f"  {format:<6}{size:>18,} bytes{size / 1e6:>13,.1f} MB   {ratio}")
-    if state := sum(
-        shape.numel() * type.itemsize for shape, type in layout.recurrent_shapes.values()
-    ):
-        print(f"Recurrent layers add {state:,} bytes at any length and in any format.")
+    if model.remark:
+        print(model.remark)
+
+
+def _from_config(name: str) -> _Model:
+    transformers_source(name)
+
+    from tightkv._cli._model import load_config
+    from tightkv.transformers._weightless import layout_from_config
+
+    config = load_config(name)
+    layout = layout_from_config(config)
+    options = layout.core_options({})
+    shapes = [options[name] for name in ("kv_heads", "head_dim", "value_dim", "window")]
+    state = sum(shape.numel() * type.itemsize for shape, type in layout.recurrent_shapes.values())
+    return _Model(
+        list(zip(*shapes, strict=True)),
+        getattr(config.get_text_config(decoder=True), "max_position_embeddings", None),
+        f"Recurrent layers add {state:,} bytes at any length and in any format." if state else "",
+    )
+
+
+def _from_gguf(name: str) -> _Model:
+    """By llama.cpp's own defaults. Which layers have a window is in its code, not in the file."""
+    path = gguf_file(name)
+
+    from gguf import GGUFReader
+
+    try:
+        file = GGUFReader(path)
+        prefix = file.fields["general.architecture"].contents() + "."
+        settings = {
+            x.removeprefix(prefix): y.contents()
+            for x, y in file.fields.items()
+            if x.startswith(prefix)
+        }
+        count = settings["block_count"] - settings.get("nextn_predict_layers", 0)
+
+        def each_layer(key: str, default: Any) -> list[int]:
+            listed: list[int] = np.broadcast_to(
+                settings.get(key, default), settings["block_count"]
+            ).tolist()
+            return listed
+
+        heads = each_layer("attention.head_count", 0)
+        width = settings["embedding_length"] // max(*heads, 1)
+        shapes = zip(
+            each_layer("attention.head_count_kv", heads),
+            each_layer("attention.key_length", width),
+            each_layer("attention.value_length", width),
+            strict=True,
+        )
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} is damaged, or no language model ({error!a:.80}); get it again"
+        ) from None
+    interval, own = (
+        settings.get("full_attention_interval", 1),
+        count - settings.get("attention.shared_kv_layers", 0),
+    )
+    layers = [
+        (*x, None) for i, x in enumerate(shapes, 1) if x[0] and i % interval == 0 and i <= own
+    ]
+    if not layers:
+        raise ValueError(f"no layer of {name} keeps keys and values; name a model with attention")
+    remark = "Layers with a window are counted at full length, and may take less."
+    has_window = settings.get("attention.sliding_window")
+    return _Model(list(layers), settings.get("context_length"), remark if has_window else "")
 
 
 def _head_bytes(format: str, head_dim: int, value_dim: int, window: int | None, tokens: int) -> int:
     """Measured on a short sequence of zeros, so that it is what the library takes."""
-    cache = tightkv.Cache(1, 1, head_dim, value_dim=value_dim, format=format, window=window)
+    cache = tightkv.Cache(
+        1, 1, head_dim, value_dim=value_dim, format=format, window=window, policy=POLICY_OF_KEYS
+    )
     sequence = cache.sequence()
 
     def bytes_after(count: int) -> int:

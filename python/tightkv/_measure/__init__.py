@@ -1,4 +1,1 @@
-"""All measuring: `tightkv bench`, `tightkv eval`, the demos and the scripts in benchmarks/.
-
-They share the timer in `timing` and the table in `output`. This is not a public interface.
-"""
+"""What `tightkv eval` and `tightkv bench` measure. This is not a public interface."""

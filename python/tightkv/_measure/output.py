@@ -2,15 +2,16 @@
 
 import io
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
-
-from tightkv._measure.timing import Result
 
 _UNLIMITED = 10_000  # Columns.
 
@@ -29,25 +30,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 
     return result
 
 
-def times_table(case: Sequence[Result], peer: str = "PyTorch") -> Table:
-    """Speeds are relative to the fastest row whose name starts with `peer`, or else the first."""
-    baseline = min((r.ms for r in case if r.contestant.startswith(peer)), default=case[0].ms)
-    title = f"{case[0].suite}: {case[0].case}"
-    rows = (
-        [
-            result.contestant,
-            number(result.ms, digits=4),
-            "-".join(map(number, result.quartiles_ms)),
-            f"{baseline / result.ms:.2f}x",
-            f"{result.bytes / 1e6:.2f}" if result.bytes else "",
-            f"{result.bytes / result.ms / 1e6:.1f}" if result.bytes else "",
-            "" if result.error is None else f"{result.error:.2%}",
-        ]
-        for result in case
-    )
-    return table([title, "ms", "Quartiles", "Speed", "MB", "GB/s", "Error"], rows)
-
-
 def number(value: float, digits: int = 3) -> str:
     """So many significant digits, or all those before the point."""
     return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}"
@@ -58,6 +40,14 @@ def markdown(table: Table) -> str:
     text = io.StringIO()
     Console(file=text, width=_UNLIMITED, markup=False, emoji=False, color_system=None).print(table)
     return text.getvalue().strip()
+
+
+def optional_plots(package: str) -> Any:
+    """The package's module `plots`, or None without the extra of that name."""
+    if find_spec("matplotlib") is None:
+        print("For plots too, run: pip install 'tightkv[plots]'", file=sys.stderr)
+        return None
+    return import_module(f"tightkv._measure.{package}.plots")
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:

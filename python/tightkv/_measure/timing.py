@@ -1,15 +1,11 @@
 """Times contestants in turn, so that a machine whose speed drifts treats them alike."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-_MOST_COPIES = 1024
 
 
 class Stopwatch:
@@ -44,13 +40,6 @@ class Result:
     quartiles_ms: tuple[float, float]
     bytes: int
     error: float | None = None
-
-
-def copies_to_pass_the_cpu_cache(bytes_each: int) -> int:
-    """A model's layers take turns, so none is in the CPU's cache when its turn comes."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    largest = max((int(path.read_text().strip("K\n")) << 10 for path in sizes), default=0)
-    return min(math.ceil(max(4 * largest, 128 << 20) / bytes_each), _MOST_COPIES)
 
 
 def summarize(

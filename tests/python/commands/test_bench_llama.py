@@ -71,14 +71,23 @@ def test_kl_ranks_the_caches(bench, tmp_path):
     assert 0 < kl["tightkv int4, shifted 12 times"] < 2 * kl["tightkv int4"]
 
 
+def test_eval_takes_a_gguf_file(tmp_path):
+    (tmp_path / "text").write_text(prose(80))
+    model = tiny_gguf.write("llama", tmp_path / "model.gguf")
+    options = tmp_path / "text", "--model", model, "--output", tmp_path, "--kl-tokens", 1664
+    assert main(["eval", *map(str, options), "--format", "int8", "int2"]) == 0
+    rows = json.loads((tmp_path / "llama-cpp-kl.json").read_text())["results"]
+    kl = {row["contestant"]: row["value"] for row in rows}
+    assert 0 < kl["tightkv int8"] < kl["stock q4_0"] < kl["tightkv int2"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--suite", "llama-cpp"], "cannot read the model 'HuggingFaceTB/"),
-        (["--suite", "llama-cpp", "--model", __file__], "is not in the GGUF format"),
-        (["--suite", "llama-cpp", "batch"], "batch does not run in llama.cpp"),
-        (["--suite", "llama-cpp-kl"], "add --text FILE"),
-        (["--depths", "0"], "--depths has no effect without --suite llama-cpp"),
+        (["--model", "none"], "cannot read the model 'none'"),
+        (["--model", __file__], "is not in the GGUF format"),
+        (["--model", "x", "--suite", "llama-cpp-kl"], "add --text FILE"),
+        (["--model", "x", "--suite", "llama-cpp-kl", "--depths", "0"], "--depths has no effect"),
     ],
 )
 def test_bad_options_are_refused(arguments, message, capsys):

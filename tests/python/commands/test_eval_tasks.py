@@ -10,7 +10,7 @@ from tightkv._measure.quality.questions import Question, parse_questions
 from tightkv._measure.quality.ruler import RulerMethod, ruler_tasks
 from tightkv._measure.quality.tasks import make_readings
 from tightkv.transformers import Context
-from tightkv.transformers._chat import ChatFormat
+from tightkv.transformers._documents.chat import ChatFormat
 from tiny_models import byte_tokenizer, prose, tiny_model
 
 RECORDS = [

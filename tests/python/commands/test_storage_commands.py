@@ -1,11 +1,14 @@
 """`tightkv inspect`, `tightkv size`, and the store behind `tightkv ask`."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import tightkv
+import tiny_gguf
 from reference import FORMATS, inv_freq, make_cache, qkv
 from shrunken_models import shrunken_model
 from tightkv._cli import main
@@ -90,3 +93,34 @@ def test_size_knows_latents_shared_layers_and_recurrent_states(tmp_path, capsys,
     assert cache.sequences[0].length() == 900
     assert re.search(rf"int4 +{cache.stats().bytes:,} bytes", printed)
     assert ("Recurrent layers add" in printed) == (model_type == "qwen3_5")
+
+
+def test_size_takes_a_gguf_file(tmp_path, capsys):
+    path = tiny_gguf.write("wide", tmp_path / "model.gguf")
+    assert main(["size", str(path), "--tokens", "4100"]) == 0
+    exact = re.search(r"exact +([\d,]+)", capsys.readouterr().out)[1]
+    assert int(exact.replace(",", "")) == pytest.approx(4100 * 8192, rel=0.02)
+    path.write_bytes(path.read_bytes()[:100])
+    assert main(["size", str(path)]) == 1
+    assert "is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("--version", f"tightkv {tightkv.__version__}"),
+        ("size none.gguf", "cannot read the model"),
+        ("size ./none", "not a folder with a config.json"),
+        ("ask text Why? --model model.gguf", "tightkv run -- llama-cli"),
+        ("eval text --model model.gguf --keep 0.5", "--keep does not apply to a GGUF file"),
+        ("eval text --model text", "not in the GGUF format"),
+        ("eval text --policy echo", "--policy has no effect"),
+    ],
+)
+def test_an_answer_that_needs_no_model_comes_without_torch(tmp_path, arguments, said):
+    (tmp_path / "text").write_text("Some words.")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    program = "import sys; sys.modules['torch'] = None; from tightkv._cli import main; main()"
+    command = [sys.executable, "-c", program, *arguments.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert said in result.stdout + result.stderr

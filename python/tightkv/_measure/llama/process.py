@@ -12,8 +12,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import psutil
-
 from tightkv._measure.llama.caches import CacheKind
 from tightkv._measure.llama.session import LlamaError, Session
 
@@ -84,8 +82,9 @@ def started(model: Path, kinds: Sequence[CacheKind], threads: int) -> Iterator[l
 
 def default_threads() -> int:
     """One for each physical core, as llama.cpp's own programs take."""
-    allowed = len(os.sched_getaffinity(0))
-    return min(psutil.cpu_count(logical=False) or allowed, allowed)
+    cpus = (Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0))
+    siblings = (cpu / "topology/thread_siblings" for cpu in cpus)
+    return len({path.read_text() if path.exists() else path for path in siblings})
 
 
 def _set_up(log: Path) -> None:

@@ -1,6 +1,6 @@
 """How far each cache moves a model's predictions from those of llama.cpp's float16 cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,17 +18,23 @@ _SHIFTS = 12
 _FEWEST_TOKENS = 2 * (max(_RESTORES, _SHIFTS) + 1) * _BATCH
 _RESTORED = replace(tight("int4"), name=f"tightkv int4, restored {_RESTORES} times")
 # Float16 without flash attention differs only in rounding, so it shows the floor.
-_KINDS = (F16, F16_UNFUSED, Q8_0, Q4_0, tight("exact"), tight("int8"), tight("int4"), _RESTORED)
+_STOCK = (F16, F16_UNFUSED, Q8_0, Q4_0)
 _SHIFTED_KINDS = [
     replace(kind, name=f"{kind.name}, shifted {_SHIFTS} times") for kind in (F16, tight("int4"))
 ]
 
 
 def divergences(
-    model: Path, threads: int, text: str, length: int, note: Callable[[str], None]
+    model: Path,
+    threads: int,
+    text: str,
+    length: int,
+    note: Callable[[str], None],
+    formats: Sequence[str],
 ) -> list[Row]:
     """Over the second half of the text's first `length` tokens, as llama-perplexity scores."""
-    with started(model, _KINDS, threads) as processes:
+    kinds = [*_STOCK, *map(tight, formats), *[_RESTORED] * ("int4" in formats)]
+    with started(model, kinds, threads) as processes:
         reference = processes[0]
         tokens = reference.call(Session.encode, text)
         tokens = tokens[: min(length, reference.call(Session.trained_length))]
@@ -38,7 +44,7 @@ def divergences(
                 "needed; give a longer --text, more --tokens, or a model with a longer context"
             )
         rows = _compare(processes, tokens, note)
-        if not reference.call(Session.can_shift):
+        if "int4" not in formats or not reference.call(Session.can_shift):
             return rows
     # A shift changes the predictions themselves, so these have a reference that is shifted too.
     with started(model, _SHIFTED_KINDS, threads) as processes:

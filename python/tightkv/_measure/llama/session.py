@@ -6,13 +6,13 @@
 import ctypes
 import mmap
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 import tightkv.llama_cpp
@@ -131,7 +131,8 @@ class Session:
 
     def resident_bytes(self) -> int:
         """Without the weights, which the processes share and the system may page in and out."""
-        return psutil.Process().memory_full_info().uss
+        sizes = re.findall(r"Private_\w+: *(\d+) kB", Path("/proc/self/smaps_rollup").read_text())
+        return 1024 * sum(map(int, sizes))
 
     def reserve_state(self) -> None:
         """Makes room for `save_state`, so that saving takes no page faults."""

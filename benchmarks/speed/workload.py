@@ -1,11 +1,21 @@
 """One layer's attention problem, and its right answer."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 CHECKED_QUERIES = 4
+_MOST_COPIES = 1024
+
+
+def copies_to_pass_the_cpu_cache(bytes_each: int) -> int:
+    """A model's layers take turns, so none is in the CPU's cache when its turn comes."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    largest = max((int(path.read_text().strip("K\n")) << 10 for path in sizes), default=0)
+    return min(math.ceil(max(4 * largest, 128 << 20) / bytes_each), _MOST_COPIES)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import torch
 
+from contestants import baselines
+from report import times_table
 from tightkv import ops
-from tightkv._measure.output import plain_console, times_table
-from tightkv._measure.speed.contestants import baselines
-from tightkv._measure.speed.workload import LARGE_STEP, Workload
-from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache, race
+from tightkv._measure.output import plain_console
+from tightkv._measure.timing import Contestant, race
+from workload import LARGE_STEP, Workload, copies_to_pass_the_cpu_cache
 
 PAGE = 16
 ROUNDS = 9

@@ -6,18 +6,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+import onnx_runtime
 import tightkv
-from tightkv._measure.speed import onnx_runtime
-from tightkv._measure.speed.contestants import baselines, make_cache, plain_read, tight
-from tightkv._measure.speed.workload import LARGE_STEP, SHAPES, Shape, Workload
+from contestants import baselines, make_cache, plain_read, tight
 from tightkv._measure.timing import (
     Contestant,
     Result,
     Stopwatch,
-    copies_to_pass_the_cpu_cache,
     race,
     summarize,
 )
+from workload import LARGE_STEP, SHAPES, Shape, Workload, copies_to_pass_the_cpu_cache
 
 Cases = Iterator[list[Result]]
 
@@ -33,6 +32,7 @@ def shapes(rounds: int) -> Cases:
         decoding = shape.queries == 1
         formats = ["exact", "int8", "int4", *(["int3", "int2"] if decoding else [])]
         entries = [tight(work, format) for format in formats]
+        entries += [tight(work, "int4", scores=True)]
         if decoding:
             entries += [plain_read(entry) for entry in entries[1:3]]
         for isa in tightkv.supported_isas():

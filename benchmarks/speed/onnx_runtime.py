@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tightkv._measure.speed.contestants import checked, copies_for
-from tightkv._measure.speed.workload import Shape, Workload
+from contestants import checked, copies_for
 from tightkv._measure.timing import Contestant
+from workload import Shape, Workload
 
 
 def contestants(work: Workload) -> list[Contestant]:

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 import tightkv
+from report import times_table
 from tightkv._core import FORMATS
-from tightkv._measure.output import plain_console, times_table
+from tightkv._measure.output import plain_console
 from tightkv._measure.timing import Contestant, Result, Stopwatch, race, summarize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, QuantizedCache
 
+from tightkv._core import DEFAULT_POLICY
 from tightkv._measure.timing import Contestant, Result, race
 from tightkv.transformers import TightCache
 from tightkv.transformers._keyword import passing
 from tightkv.transformers._model import position_limit, text_config
-from tightkv.transformers._policies import DEFAULT_POLICY
 from tightkv.transformers._prefill import prefill as read_prompt
 
 _STEPS_PER_ROUND = 3

@@ -10,11 +10,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import tightkv
-from tightkv._measure.speed.workload import Shape, Workload
-from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache
+from tightkv._measure.timing import Contestant
+from workload import Shape, Workload, copies_to_pass_the_cpu_cache
 
-# Beyond these relative errors a result is wrong, not just quantized.
-_MOST_ERROR = {"int8": 0.05, "int4": 0.6, "int3": 0.6, "int2": 0.8}
+# A third more than rounding leaves on normal inputs. A kernel that lost a bit would exceed them.
+_MOST_ERROR = {"int8": 0.025, "int4": 0.2, "int3": 0.36, "int2": 0.62}
 
 
 def copies_for(shape: Shape, bytes_each: int) -> int:
@@ -30,16 +30,20 @@ def checked(work: Workload, entry: Contestant, out: torch.Tensor, format: str) -
 
 
 def make_cache(shape: Shape, format: str, isa: str | None = None, **options: Any) -> tightkv.Cache:
+    options.setdefault("policy", "keydiff")  # Like the peers, it keeps no scores.
     with mock.patch.dict(os.environ, {"TIGHTKV_ISA": isa} if isa else {}):
         return tightkv.Cache(
             1, shape.kv_heads, shape.dim, format=format, threads=torch.get_num_threads(), **options
         )
 
 
-def tight(work: Workload, format: str, isa: str | None = None, keep: float = 1) -> Contestant:
+def tight(
+    work: Workload, format: str, isa: str | None = None, keep: float = 1, scores: bool = False
+) -> Contestant:
     """A whole step, as an engine takes it: append, attend, and seal what is due."""
     shape = work.shape
-    cache = make_cache(shape, format, isa)
+    rope = tightkv.Rope(10_000 ** -(torch.arange(0, shape.dim, 2) / shape.dim))
+    cache = make_cache(shape, format, isa, **({"policy": None, "rope": rope} if scores else {}))
     past = shape.tokens - shape.queries
 
     def fill() -> list[tightkv.Sequence]:
@@ -65,7 +69,7 @@ def tight(work: Workload, format: str, isa: str | None = None, keep: float = 1) 
     name = (
         f"tightkv {format}" + (f" {isa}" if isa else "") + (f" {keep:.0%} kept" if keep < 1 else "")
     )
-    entry = Contestant(name, run, size, len(copies))
+    entry = Contestant(name + ", with scores" * scores, run, size, len(copies))
     run(0)
     return entry if keep < 1 else checked(work, entry, out, format)
 

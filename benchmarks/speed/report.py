@@ -1,4 +1,4 @@
-"""Saves the results as JSON and plots."""
+"""Shows the results as tables, and saves them as JSON and plots."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
+from rich.table import Table
 
 from tightkv._measure.machine import describe_machine
-from tightkv._measure.output import write_json
+from tightkv._measure.output import number, table, write_json
 from tightkv._measure.plots import DPI, plot_contestant
 from tightkv._measure.timing import Result
 
@@ -18,6 +19,25 @@ _PLOTTED = {"context": "Tokens in the cache", "batch": "Sequences of 2,048 token
 
 def machine() -> str:
     return describe_machine(torch.get_num_threads())
+
+
+def times_table(case: Sequence[Result], peer: str = "PyTorch") -> Table:
+    """Speeds are relative to the fastest row whose name starts with `peer`, or else the first."""
+    baseline = min((r.ms for r in case if r.contestant.startswith(peer)), default=case[0].ms)
+    title = f"{case[0].suite}: {case[0].case}"
+    rows = (
+        [
+            result.contestant,
+            number(result.ms, digits=4),
+            "-".join(map(number, result.quartiles_ms)),
+            f"{baseline / result.ms:.2f}x",
+            f"{result.bytes / 1e6:.2f}" if result.bytes else "",
+            f"{result.bytes / result.ms / 1e6:.1f}" if result.bytes else "",
+            "" if result.error is None else f"{result.error:.2%}",
+        ]
+        for result in case
+    )
+    return table([title, "ms", "Quartiles", "Speed", "MB", "GB/s", "Error"], rows)
 
 
 def save(results: Sequence[Result], folder: Path) -> None:

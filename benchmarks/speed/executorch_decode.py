@@ -23,10 +23,11 @@ from executorch.extension.pybindings import portable_lib
 from executorch.kernels import quantized  # noqa: F401
 from executorch.runtime import Runtime
 
-from tightkv._measure.output import plain_console, times_table
-from tightkv._measure.speed.workload import Shape, Workload
-from tightkv._measure.timing import Contestant, copies_to_pass_the_cpu_cache, race
+from report import times_table
+from tightkv._measure.output import plain_console
+from tightkv._measure.timing import Contestant, race
 from tightkv.executorch import replace_attention
+from workload import Shape, Workload, copies_to_pass_the_cpu_cache
 
 SHAPE = Shape(tokens=4096)
 CHUNK = 512

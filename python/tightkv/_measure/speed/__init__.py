@@ -1,1 +1,0 @@
-"""The speed of one layer and of a Transformers model, beside PyTorch and ONNX Runtime."""
