@@ -68,7 +68,9 @@ void adopt_scores(Sequence& sequence, const Sequence& reading) {
     return a.heads == b.heads && a.format.keys.dim == b.format.keys.dim &&
            a.format.dtype == b.format.dtype;
   };
-  if (!std::ranges::equal(self->cache->layers, source.cache->layers, alike))
+  const std::vector<LayerConfig>& own = self->cache->layers;
+  const std::vector<LayerConfig>& theirs = source.cache->layers;
+  if (!std::equal(own.begin(), own.end(), theirs.begin(), theirs.end(), alike))
     refuse("the scores come from a cache of another shape; read the tokens with the same model");
   Transaction transaction(self->cache->runtime.pool);
   for (const LayerConfig& config : self->cache->layers) {

@@ -151,8 +151,8 @@ void join_scores(SequenceState& sequence, const HitPlan& plan, const LoadedParts
       const auto piece_of = [&](const Choice& step) -> const Lane& {
         return step.sealed->layers[config.index].lanes[head];
       };
-      if (std::ranges::none_of(steps,
-                               [&](const Choice& step) { return piece_of(step).tallied != 0; }))
+      if (std::none_of(steps.begin(), steps.end(),
+                       [&](const Choice& step) { return piece_of(step).tallied != 0; }))
         continue;
       Lane& lane = sequence.layers[config.index].lanes[head];
       transaction.edit(lane, lane.pages.size());

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from llama_cpp_plugin.server import Server, needs_server, text
 from llama_cpp_plugin.soak import Soak
