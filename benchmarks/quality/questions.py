@@ -63,14 +63,50 @@ QUESTIONS: dict[str, list[tuple[str, ...]]] = {
     ],
 }
 
+# The documents do not answer these.
+UNANSWERED = {
+    "licence": [
+        "How much does a commercial licence cost?",
+        "Who is the president of the foundation?",
+        "Which country's courts settle disputes?",
+        "What is the telephone number for support?",
+        "After how many years does the licence expire?",
+    ],
+    "man page": [
+        "Which option deletes the files that are listed?",
+        "In which programming language is it written?",
+        "Which option sends the listing by email?",
+        "How much memory does the program need?",
+        "In which city was the program written?",
+    ],
+    "source code": [
+        "Which company sponsored this module?",
+        "How many unit tests does the module have?",
+        "Which function encrypts attachments with PGP?",
+        "What is the author's date of birth?",
+        "Which database stores the downloaded messages?",
+    ],
+    "manual": [
+        "Who invented the debugger?",
+        "Which command records a video of the session?",
+        "How much does the debugger cost?",
+        "Which port does the remote debugger listen on?",
+        "How many people use the debugger?",
+    ],
+}
 
-def main() -> None:
-    documents = {
+
+def read_documents() -> dict[str, str]:
+    return {
         "licence": (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8"),
         "man page": subprocess.check_output(["man", "ls"], text=True),
         "source code": inspect.getsource(poplib),
         "manual": topics["debugger"],
     }
+
+
+def main() -> None:
+    documents = read_documents()
     for task, questions in QUESTIONS.items():
         for question, *answers in questions:
             line = {"task": task, "context": documents[task], "question": question}

@@ -27,14 +27,11 @@ if TYPE_CHECKING:
 
 _MODEL = "ibm-granite/granite-4.0-350m"
 # Under its template's own system prompt, that model declines most questions about a short note.
-_SYSTEM_PROMPTS = {
-    _MODEL: "The user gives a document and then asks a question about it. "
+_SYSTEM_PROMPT = (
+    "The user gives a document and then asks a question about it. "
     "The answer is in the document. Give that answer."
-}
+)
 _KEEP_WITH_POLICY = 0.25
-
-# `Context.ask` or `Conversation.ask`.
-_Ask = Callable[..., str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,15 +60,16 @@ def run(arguments: argparse.Namespace) -> None:
     if STANDARD_INPUT in files and not questions:
         take_input_from_terminal()
 
-    arguments.system = arguments.system or _SYSTEM_PROMPTS.get(arguments.model)
+    may_decline = arguments.model == _MODEL and not arguments.system
+    arguments.system = _SYSTEM_PROMPT if may_decline else arguments.system or None
     model, tokenizer = _model_for(text, arguments)
     context = _read(model, tokenizer, text, arguments, len(files))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An answer may not fit the locale's encoding.
-    answer = partial(_print_answer, model, tokenizer, arguments.max_new_tokens)
+    answer = partial(_print_answer, model, tokenizer, arguments.max_new_tokens, may_decline)
     if questions or not sys.stdin.isatty():
         for question in questions or filter(None, map(str.strip, sys.stdin)):
-            answer(context.ask, question)
+            answer(context, question)
     else:
         _converse(context, answer, arguments.max_new_tokens)
 
@@ -136,14 +134,19 @@ def _print_answer(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     max_new_tokens: int,
-    ask: _Ask,
+    may_decline: bool,
+    asked: Context | Conversation,
     question: str,
 ) -> None:
     from tightkv._cli._answer_printer import AnswerPrinter
+    from tightkv._cli._declining import DECLINING, lacks_answer
 
+    if may_decline and lacks_answer(asked, question):
+        print(DECLINING, flush=True)  # It joins no conversation, where it would invite more.
+        return
     printer = AnswerPrinter(tokenizer)
     try:
-        ask(question, max_new_tokens=max_new_tokens, streamer=printer)
+        asked.ask(question, max_new_tokens=max_new_tokens, streamer=printer)
     except KeyboardInterrupt:
         printer.end()  # type: ignore[no-untyped-call]
         raise
@@ -155,7 +158,9 @@ def _print_answer(
             note("The answer was cut at the model's last position; a shorter text allows more.")
 
 
-def _converse(context: Context, answer: Callable[[_Ask, str], None], max_new_tokens: int) -> None:
+def _converse(
+    context: Context, answer: Callable[[Conversation, str], None], max_new_tokens: int
+) -> None:
     """Nothing that goes wrong with one question makes someone wait for a second reading."""
     from tightkv.transformers import Conversation
 
@@ -163,7 +168,7 @@ def _converse(context: Context, answer: Callable[[_Ask, str], None], max_new_tok
     for question in typed_questions():
         try:
             _make_room(conversation, question, max_new_tokens)
-            answer(conversation.ask, question)
+            answer(conversation, question)
         except KeyboardInterrupt:
             note("Stopped.")
         except ValueError as error:

@@ -176,3 +176,12 @@ def test_documents_are_kept_in_the_home_folder_by_default(
         monkeypatch.setenv("XDG_CACHE_HOME", variable)
     assert tightkv_command("ask", document, "When?", *SHORT)[0] == 0
     assert any((tmp_path / ".cache/tightkv").glob("*.tkv"))
+
+
+def test_the_default_model_says_when_an_answer_is_missing(tmp_path, capsys):
+    (path := tmp_path / "note").write_text("The pass code is 71542. The mill is closed on Sunday.")
+    questions = "How deep is the harbour?", "What is the pass code?"
+    assert main(["ask", str(path), *questions, "--max-new-tokens", "16"]) == 0
+    missing, found = capsys.readouterr().out.strip().split("\n", 1)
+    assert missing == "The document does not say."
+    assert "71542" in found
