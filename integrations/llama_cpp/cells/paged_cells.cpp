@@ -213,8 +213,9 @@ void PagedCells::append(std::span<const Cell> held, std::span<const NewToken> to
       *plan_append(std::move(run), cells_.stream_of(tokens.front().cell), strands_, cells_).strand;
   strand.in_use = false;
   strand.entries.reserve(std::bit_ceil(strand.entries.size() + tokens.size()));
-  const bool replaces = std::ranges::equal(held.last(again), std::span(strand.entries).last(again),
-                                           {}, {}, &Entry::cell);
+  const bool replaces =
+      std::equal(held.end() - again, held.end(), strand.entries.end() - again,
+                 [](Cell cell, const Entry& entry) { return cell == entry.cell; });
   if (!replaces) pieces.front().start += again;
   detail::extend(strand.sequence, strand.size() - (replaces ? again : 0), pieces);
   for (const auto& [cell, token] : tokens) {

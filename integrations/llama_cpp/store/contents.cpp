@@ -84,7 +84,9 @@ CacheContents::CacheContents(const ggml::Host& host, const Anatomy& graph)
                                                   static_cast<double>(tensor.ne[0])));
       continue;
     }
-    const auto index = std::ranges::find(served_, write.group, &Served::group) - served_.begin();
+    const auto index = std::find_if(served_.begin(), served_.end(),
+                                    [&](const Served& each) { return each.group == write.group; }) -
+                       served_.begin();
     if (index == std::ssize(served_)) served_.push_back({member_of(&tensor)->owner, write.group});
     describe(tensor, index);
   }
@@ -139,7 +141,8 @@ std::span<const std::byte> CacheContents::rows_of(const FoundStep& step, std::si
 void CacheContents::check(const FoundStep& step) const {
   const detail::NamedEntry& entry = *step.match.entry;
   bool fits = entry.blobs.size() == 1 + served_.size() + plain_.size() &&
-              std::ranges::equal(entry.blobs.front(), layout_);
+              std::equal(entry.blobs.front().begin(), entry.blobs.front().end(), layout_.begin(),
+                         layout_.end());
   for (std::size_t i = 0; fits && i < plain_.size(); ++i)
     fits = rows_of(step, i).size() == entry.names.size() * plain_[i]->tensor->nb[1];
   if (!fits) throw UnfitEntry("it has other layers than its key says", step.match);
@@ -228,7 +231,8 @@ void CacheContents::check_state(const detail::Match& match) const {
   const auto fits = [](std::span<const std::byte> blob, const ggml::Tensor* tensor) {
     return blob.size() == tensor->nb[1];
   };
-  if (!std::ranges::equal(match.entry->blobs, graph_.recurrence.tensors, fits))
+  if (!std::equal(match.entry->blobs.begin(), match.entry->blobs.end(),
+                  graph_.recurrence.tensors.begin(), graph_.recurrence.tensors.end(), fits))
     throw UnfitEntry("it has other states than its key says", match);
 }
 

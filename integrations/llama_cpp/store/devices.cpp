@@ -163,8 +163,8 @@ ggml::Tensor* original_source(const ggml::Tensor& node, std::size_t index) {
   ggml::Tensor* source = node.src[index];
   if (source == nullptr || !is_copy(all, *source)) return source;
   const std::lock_guard lock(all.mutex);
-  const auto noted = all.sources.find(&node);
-  ggml::Tensor* copied = noted != all.sources.end() ? noted->second[index] : nullptr;
+  const auto known = all.sources.find(&node);
+  ggml::Tensor* copied = known != all.sources.end() ? known->second[index] : nullptr;
   std::string_view name = std::strchr(source->name.data(), '#') + 1;
   name = name.substr(0, name.find('#'));  // It may be cut short.
   if (copied == nullptr || copied->ne != source->ne ||

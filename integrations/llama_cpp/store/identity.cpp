@@ -120,9 +120,11 @@ class GraphHasher {
     const auto is_of_group = [&](const CellGroup& group) {
       return input == group.mask || input == group.lists;
     };
-    return input == graph_.recurrence.sources || std::ranges::count(graph_.picks, input) != 0 ||
-           std::ranges::count(graph_.token_inputs, input, &TokenInput::tensor) != 0 ||
-           std::ranges::any_of(graph_.groups, is_of_group) ||
+    return input == graph_.recurrence.sources ||
+           std::count(graph_.picks.begin(), graph_.picks.end(), input) != 0 ||
+           std::any_of(graph_.token_inputs.begin(), graph_.token_inputs.end(),
+                       [&](const TokenInput& each) { return each.tensor == input; }) ||
+           std::any_of(graph_.groups.begin(), graph_.groups.end(), is_of_group) ||
            std::string_view(input->name.data()).ends_with("_rot");
   }
 

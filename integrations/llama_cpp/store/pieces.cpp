@@ -85,8 +85,8 @@ class Pass {
   void pass(ggml::Backend* backend, Nodes piece) {
     next_ += piece.size();
     if (skips_ && !sliced_) skip(host_, piece);
-    if (batch_ && std::ranges::count(backends_, backend) == 0)
-      *std::ranges::find(backends_.begin(), backends_.end() - 1, nullptr) = backend;
+    if (batch_ && std::count(backends_.begin(), backends_.end(), backend) == 0)
+      *std::find(backends_.begin(), backends_.end() - 1, nullptr) = backend;
   }
 
   void finish() noexcept try {
@@ -99,7 +99,8 @@ class Pass {
       }
     };
     // The next batch may come from the store, and go where this one is still being read.
-    if (std::ranges::any_of(batch_->texts, [](const Text& text) { return !text.all_outputs; }))
+    if (std::any_of(batch_->texts.begin(), batch_->texts.end(),
+                    [](const Text& text) { return !text.all_outputs; }))
       wait();
     tell(recall_->finish());
     batch_->commit();
@@ -136,7 +137,8 @@ class Pass {
     const auto goes_on = [](const Text& text) {
       return text.trail->checked && text.first_output == text.line.end();
     };
-    if (untold != 0 && std::ranges::none_of(batch_->texts, goes_on))  // NOLINT(*-optional-access)
+    if (untold != 0 && std::none_of(batch_->texts.begin(), batch_->texts.end(),
+                                    goes_on))  // NOLINT(*-optional-access)
       report({"reused ", with_commas(std::exchange(untold, 0)), " tokens from the store"});
   }
 

@@ -103,8 +103,8 @@ bool Recall::can_slice() {
 
 bool Recall::prepare() try {
   for (Text& text : batch_.texts) look_up(text);
-  if (std::ranges::none_of(batch_.texts,
-                           [](const Text& text) { return known_of(text) > text.line.depth; }))
+  if (std::none_of(batch_.texts.begin(), batch_.texts.end(),
+                   [](const Text& text) { return known_of(text) > text.line.depth; }))
     return false;
   return skipped_ = prepare_whole() || (can_slice() && prepare_slices());
 } catch (const UnfitEntry& unfit) {
@@ -131,7 +131,8 @@ bool Recall::prepare_whole() {
     const auto fits = [&](std::span<const std::byte> blob, const ggml::Tensor* output) {
       return blob.size() == batch_.host.nbytes(output);
     };
-    if (!std::ranges::equal(outputs_.entry->blobs, graph.outputs, fits))
+    if (!std::equal(outputs_.entry->blobs.begin(), outputs_.entry->blobs.end(),
+                    graph.outputs.begin(), graph.outputs.end(), fits))
       throw UnfitEntry("it has other outputs than its key says", outputs_);
   }
   const CacheContents contents(batch_.host, graph);
@@ -152,7 +153,7 @@ bool Recall::check_by_slice() {
     for (std::int64_t i = 0; needs_check(text) && i < tokens_to_check(text); ++i)
       first_tokens[text.line.rows[i]] = 1;
   }
-  if (std::ranges::count(first_tokens, 1) == 0) return true;
+  if (std::count(first_tokens.begin(), first_tokens.end(), 1) == 0) return true;
   const InputKeeper inputs(batch_.host, batch_.graph);
   const SlicePlan plan(batch_.host, batch_.graph, false);
   return compute_some_(SlicedGraph(plan, first_tokens).graph(), first_tokens) == ggml::kSuccess &&
@@ -171,7 +172,9 @@ bool Recall::prepare_slices() {
     continues.push_back(text.trail->checked);
   }
   // A check of its own reads all the weights once more.
-  if (saved <= (std::ranges::any_of(batch_.texts, needs_check) ? kCheckedTokens : 0)) return false;
+  if (saved <=
+      (std::any_of(batch_.texts.begin(), batch_.texts.end(), needs_check) ? kCheckedTokens : 0))
+    return false;
   if (!check_by_slice()) return false;
   const CacheContents contents(batch_.host, batch_.graph);
   if (contents.layout() != batch_.layout) return false;
@@ -184,7 +187,7 @@ bool Recall::prepare_slices() {
     for (std::int64_t row = 0; row < taken[i] - text.line.depth; ++row)
       wanted_[text.line.rows[row]] = 0;
   }
-  if (std::ranges::count(wanted_, 1) != 0)
+  if (std::count(wanted_.begin(), wanted_.end(), 1) != 0)
     rest_.emplace(*plan_, wanted_);  // NOLINT(*-optional-access)
   reused_ = saved;
   return true;

@@ -76,8 +76,9 @@ std::optional<SliceRule> of_soft_max(const ggml::Tensor& node, int axis) {
 std::optional<SliceRule> slice_rule(const ggml::Host& host, const ggml::Tensor& node, int axis) {
   const std::string_view op = host.op_name(node.op);
   if (axis == 0) return std::nullopt;
-  if (std::ranges::count(kOpsByRow, op) != 0) return by_row(node, axis, false);
-  if (std::ranges::count(kOpsThatRepeat, op) != 0) return by_row(node, axis, true);
+  if (std::count(kOpsByRow.begin(), kOpsByRow.end(), op) != 0) return by_row(node, axis, false);
+  if (std::count(kOpsThatRepeat.begin(), kOpsThatRepeat.end(), op) != 0)
+    return by_row(node, axis, true);
   if (op == "CONT" || op == "CPY" || op == "DUP") return of_copy(node, axis);
   if (op == "SOFT_MAX") return of_soft_max(node, axis);
   if (op == "MUL_MAT" && (axis == 1 || node.src[0]->ne[axis] == 1))

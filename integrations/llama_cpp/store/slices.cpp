@@ -104,8 +104,9 @@ SlicePlan::Step SlicePlan::plan_write(ggml::Tensor& node) {
 }
 
 SlicePlan::Step SlicePlan::plan_whole(ggml::Tensor& node) {
-  const bool picks = node.op == host_.ops.get_rows &&
-                     std::ranges::count(graph_.picks, viewed(host_, node.src[1])) != 0;
+  const bool picks =
+      node.op == host_.ops.get_rows &&
+      std::count(graph_.picks.begin(), graph_.picks.end(), viewed(host_, node.src[1])) != 0;
   for (const ggml::Tensor* source : node.src) {
     if (picks && source == node.src[0] && graph_.carries_tokens(viewed(host_, source))) {
       if (source->ne[1] != graph_.tokens) refuse_to_slice(host_, node);
@@ -163,7 +164,9 @@ SlicedGraph::Box SlicedGraph::box_of(const ggml::Tensor& tensor) {
 }
 
 ggml::Tensor* SlicedGraph::slice(ggml::Tensor& tensor, const Box& box) {
-  if (std::ranges::equal(box, tensor.ne, {}, &Range::size)) return &tensor;
+  if (std::equal(box.begin(), box.end(), tensor.ne.begin(), tensor.ne.end(),
+                 [](const Range& range, std::int64_t size) { return range.size() == size; }))
+    return &tensor;
   ggml::Tensor& part = tensors_.emplace_back(tensor);
   for (int axis = 0; axis < 4; ++axis) {
     part.data = static_cast<std::byte*>(part.data) + box[axis].start * tensor.nb[axis];

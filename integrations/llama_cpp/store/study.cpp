@@ -45,7 +45,8 @@ std::shared_ptr<const Study> study_of(const ggml::Host& host,
     digests.push_back(
         digest({reinterpret_cast<const std::byte*>(node), offsetof(ggml::Tensor, name)}));
   const detail::Digest key = digest(std::as_bytes(std::span(digests)));
-  const auto found = std::ranges::find(kept, key, [](const auto& each) { return each.first; });
+  const auto found =
+      std::find_if(kept.begin(), kept.end(), [&](const auto& each) { return each.first == key; });
   if (found != kept.end()) {
     kept.splice(kept.begin(), kept, found);
   } else {

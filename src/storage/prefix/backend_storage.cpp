@@ -140,7 +140,9 @@ class BackendStorage final : public PartStorage {
                                             part.kind != Part::kWhole);
     const std::vector<std::byte> label = call.prefix->label(part, root);
     // Entries of earlier releases have the label itself.
-    const bool labelled = std::ranges::equal(extra, sha256(label)) || extra == label;
+    const auto hashed = sha256(label);
+    const bool labelled =
+        std::equal(extra.begin(), extra.end(), hashed.begin(), hashed.end()) || extra == label;
     if (!labelled || !holds_part(*cache_, pending, part)) {
       reject("holds other tokens than its key says");
     }

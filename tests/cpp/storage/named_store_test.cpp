@@ -55,8 +55,9 @@ class NamedStores : public testing::Test {
 
   static void expect_own_bytes(const Match& match) {
     ASSERT_EQ(match.entry->blobs.size(), 1);
-    EXPECT_TRUE(
-        std::ranges::equal(match.entry->blobs[0], std::as_bytes(std::span(match.entry->names))));
+    const auto names = std::as_bytes(std::span(match.entry->names));
+    EXPECT_TRUE(std::equal(match.entry->blobs[0].begin(), match.entry->blobs[0].end(),
+                           names.begin(), names.end()));
   }
 
   const std::filesystem::path folder = std::filesystem::temp_directory_path() /

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tightkv._cli import main
 from tightkv._cli._model import load_weights
 from tightkv.transformers import Context
 from tiny_models import byte_tokenizer, prose, tiny_model
