@@ -165,7 +165,7 @@ SlicedGraph::Box SlicedGraph::box_of(const ggml::Tensor& tensor) {
 
 ggml::Tensor* SlicedGraph::slice(ggml::Tensor& tensor, const Box& box) {
   if (std::equal(box.begin(), box.end(), tensor.ne.begin(), tensor.ne.end(),
-                 [](const Range& range, std::int64_t size) { return range.size() == size; }))
+                 [](const Range& range, std::int64_t size) { return range.size == size; }))
     return &tensor;
   ggml::Tensor& part = tensors_.emplace_back(tensor);
   for (int axis = 0; axis < 4; ++axis) {
