@@ -33,7 +33,7 @@ Digest digest_of(const Values&... values) {
 }
 
 inline Digest digest_of_text(std::string_view text) {
-  return digest(std::as_bytes(std::span(text)));
+  return digest(std::as_bytes(std::span(text.data(), text.size())));
 }
 
 std::string to_hex(const Digest& hash);
