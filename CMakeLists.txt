@@ -66,12 +66,17 @@ tightkv_internal(tightkv_core)
 
 # Code that handles settings and file names takes next to no time, but much space.
 if(NOT CMAKE_UNITY_BUILD)
-  file(GLOB cold_sources src/storage/container.cpp src/storage/json.cpp src/storage/settings*.cpp
-    src/storage/versions.cpp src/storage/prefix/d*.cpp src/storage/prefix/*store.cpp
-    src/storage/prefix/backend_storage.cpp src/storage/save_and_load.cpp src/storage/snapshot_*.cpp
-    src/c_api/options.cpp src/c_api/storage.cpp src/cache/config.cpp src/cache/*option*.cpp
-    src/storage/prefix/named/*.cpp src/system/files.cpp src/system/*/files.cpp)
+  file(GLOB cold_sources src/storage/co*.cpp src/storage/json.cpp src/storage/settings*.cpp
+    src/storage/versions.cpp src/storage/prefix/*.cpp src/storage/prefix/named/*.cpp
+    src/storage/save_and_load.cpp src/storage/snapshot_*.cpp src/c_api/*.cpp src/cache/config.cpp
+    src/cache/*option*.cpp src/cache/state.cpp src/cache/late_scores.cpp src/eviction/policy.cpp
+    src/system/files.cpp src/system/*/files.cpp)
   set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+endif()
+
+# The shared library then leaves out what only the plugin calls.
+if(BUILD_SHARED_LIBS)
+  target_compile_options(tightkv_core PRIVATE -ffunction-sections -fdata-sections)
 endif()
 
 # With CMAKE_UNITY_BUILD, each folder but the kernels' is compiled as one file, which is faster.

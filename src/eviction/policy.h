@@ -47,6 +47,7 @@ class Parameters {
   double real(std::string_view name, double fallback, double least, double most);
   int whole(std::string_view name, int fallback, int least, int most);
   [[nodiscard]] bool given(std::string_view name) const;
+  [[nodiscard]] bool none_given() const { return policy_.parameters.empty(); }
   void refuse_the_rest() const;
 
  private:

@@ -127,7 +127,8 @@ class FarEcho final : public RecentQueryScorer {
                    parameters.whole("far", 2048, 0, 1 << 24),
                    parameters.whole("chunk", 512, 1, 1 << 24),
                    parameters.whole("reach", 2048, 1, 1 << 24)},
-        fresh_(parameters.whole("fresh", 128, 0, 1 << 24)) {}
+        fresh_(parameters.whole("fresh", 128, 0, 1 << 24)),
+        coarse_(parameters.none_given()) {}
 
   void observe(const LayerRef& /*ref*/, const Queries& /*queries*/) const override {}
 
@@ -150,7 +151,7 @@ class FarEcho final : public RecentQueryScorer {
       tally_rows(ref, queries, chunk.rows(),
                  {.reduction = Reduction::kMax,
                   .pages = most_pages_weighed(ref, chunk.length),
-                  .coarse = true},
+                  .coarse = coarse_},
                  std::cref(weigh));
     }
     remember_queries(ref, queries, kTokensBefore, 0);
@@ -208,6 +209,7 @@ class FarEcho final : public RecentQueryScorer {
 
   Distances distances_;
   int fresh_;
+  bool coarse_;  // The default is in every cache, where its bytes count most.
 };
 
 }  // namespace

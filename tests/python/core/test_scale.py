@@ -21,7 +21,7 @@ def test_a_million_tokens_take_ten_times_the_bytes_of_a_tenth_and_all_are_seen()
 
 
 def test_ten_thousand_sequences_take_equal_bytes_and_stay_apart():
-    cache = make_cache()
+    cache = make_cache(policy="keydiff")
     count = 10_000
     seqs = [cache.sequence() for _ in range(count)]
     zeros = np.zeros((count, 1, 64), np.float32)

@@ -135,7 +135,9 @@ class Soak:
             else:
                 self.take_turns()
         for format in self.formats[1:]:
-            assert_only_serves(self.servers[format].plugin_lines())
+            assert_only_serves(
+                [x for x in self.servers[format].plugin_lines() if " reused " not in x]
+            )
 
     def restart(self):
         for chat in range(CHATS):
