@@ -64,13 +64,16 @@ endif()
 add_library(tightkv_core OBJECT ${sources})
 tightkv_internal(tightkv_core)
 
-# Code that handles settings and file names takes next to no time, but much space.
+# Code that handles settings, arguments and file names takes next to no time, but much space.
 if(NOT CMAKE_UNITY_BUILD)
   file(GLOB cold_sources src/storage/co*.cpp src/storage/json.cpp src/storage/settings*.cpp
     src/storage/versions.cpp src/storage/prefix/*.cpp src/storage/prefix/named/*.cpp
     src/storage/save_and_load.cpp src/storage/snapshot_*.cpp src/c_api/*.cpp src/cache/config.cpp
     src/cache/*option*.cpp src/cache/state.cpp src/cache/late_scores.cpp src/eviction/policy.cpp
-    src/system/files.cpp src/system/*/files.cpp)
+    src/cache/cache.cpp src/cache/sequence.cpp src/cache/edits.cpp src/cache/eviction.cpp
+    src/cache/splice.cpp src/arrays/*.cpp src/attention/request.cpp src/storage/lane_checks.cpp
+    src/eviction/scoring_function.cpp src/formats/dtype.cpp src/formats/format.cpp
+    src/kernels/dispatch.cpp src/common/thread_*.cpp src/system/*.cpp src/system/*/*.cpp)
   set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 endif()
 
@@ -119,6 +122,10 @@ function(tightkv_engine name)
   file(GLOB engine_sources CONFIGURE_DEPENDS *.cpp)
   add_library(tightkv_${name} OBJECT ${engine_sources})
   tightkv_internal(tightkv_${name})
+  if(NOT CMAKE_UNITY_BUILD)
+    list(FILTER engine_sources INCLUDE REGEX "/(c_api|options|pools|paged_batch)\\.cpp$")
+    set_source_files_properties(${engine_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+  endif()
   target_include_directories(tightkv_${name} PRIVATE ${PROJECT_SOURCE_DIR}/integrations)
   target_sources(tightkv PRIVATE $<TARGET_OBJECTS:tightkv_${name}>)
 endfunction()
