@@ -73,7 +73,8 @@ void evict_to(Transaction& transaction, SequenceState& sequence, Quota quota, co
               std::optional<Share> share) {
   CacheState& cache = *sequence.cache;
   const ActivePolicy& policy = cache.policy.for_sequence(sequence.layers);
-  quota.summaries = policy.summaries();
+  for (const Layer& layer : sequence.layers)
+    quota.summaries = std::max(quota.summaries, policy.summaries(layer));
   Scores own(sequence.layers.size());
   std::vector<ScoredLane> scored;
   std::vector<std::pair<int, int>> places;  // The layer and head of each.

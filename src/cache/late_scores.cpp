@@ -42,7 +42,8 @@ bool is_scored(const Sequence& sequence) {
 void set_scored(Sequence& sequence, bool scored) {
   const LockedSequence self(sequence);
   for (const LayerConfig& config : self->cache->layers)
-    self->layers[config.index].scored = scored && config.scored;
+    self->layers[config.index].scored = self->layers[config.index].sampled =
+        scored && config.scored;
 }
 
 std::int64_t unscored_length(const Sequence& sequence) {

@@ -8,6 +8,7 @@
 namespace tightkv::detail {
 
 /// Whether the default policy follows the sequence's queries. A named policy always does.
+/// An engine that asks for that means to evict, so it gets summaries too.
 bool is_scored(const Sequence& sequence);
 void set_scored(Sequence& sequence, bool scored);
 

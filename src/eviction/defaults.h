@@ -18,7 +18,7 @@ inline constexpr std::string_view kPolicyOfKeys = "keydiff";
 
 inline constexpr int kDefaultSummaries = 32;
 
-/// Summaries are worth their bytes where eviction repeats, as it does under a budget.
+/// Summaries need a sample of queries, whose bytes only a cache that is sure to evict should pay.
 Policy default_policy(const CacheOptions& options);
 
 /// Whether the default policy lacks the queries of most tokens, and so goes by their keys.

@@ -91,6 +91,11 @@ const ActivePolicy& ActivePolicy::for_sequence(std::span<const Layer> layers) co
   return of_keys_ && mostly_unscored(layers) ? *of_keys_ : *this;
 }
 
+int ActivePolicy::summaries(const Layer& layer) const {
+  const bool sampled = layer.sampled || layer.lanes.front().attachments[kQuerySample] != nullptr;
+  return of_keys_ && sampled ? kDefaultSummaries : summaries_;
+}
+
 void ActivePolicy::score_by(ScoringFunction function) { function_ = std::move(function); }
 
 // A score compares tokens across the whole lane, so no policy knows of chunks.
@@ -100,7 +105,7 @@ void ActivePolicy::observe(const LayerRef& ref, Queries queries) const {
   queries.mask.chunk = 0;
   if (info_->totals != Totals::kNone) note_call(ref, queries);
   scorer_->observe(ref, queries);
-  if (summaries_ != 0) sample_queries(ref, queries);
+  if (summaries(ref.layer) != 0) sample_queries(ref, queries);
 }
 
 void ActivePolicy::observe_once_sealed(const LayerRef& ref, Queries queries) const {

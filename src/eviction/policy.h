@@ -91,7 +91,8 @@ class ActivePolicy {
 
   [[nodiscard]] Share share() const { return share_; }
 
-  [[nodiscard]] int summaries() const { return summaries_; }
+  /// The default also makes them for any layer whose queries it samples.
+  [[nodiscard]] int summaries(const Layer& layer) const;
 
   [[nodiscard]] bool has_tally() const { return info_->totals == Totals::kTally; }
 

@@ -70,6 +70,7 @@ struct LayerHeader {
   bool edited = false;       // Tokens were removed or turned, so it is no model's work on a prefix.
   bool new_defaults = true;  // If not, it was saved under a policy's first defaults, which stay.
   bool scored = false;       // The default policy follows its queries.
+  bool sampled = false;      // It starts a sample of them too, for summaries. This is not saved.
 };
 
 struct Layer : LayerHeader {

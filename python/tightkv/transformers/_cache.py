@@ -40,7 +40,7 @@ class TightCache(BatchCache):
     `generate` takes the whole conversation, and goes on from what the cache has of it.
 
     `options` are the keywords of `tightkv.Cache`. Shapes, windows, `rope`, `dtype` and `identity`
-    come from the model unless they are given. A policy that is named brings summaries.
+    come from the model unless they are given. Eviction leaves summaries.
     `skip_values` is on at 4 bits and below. The model still works with stock caches
     afterwards.
 

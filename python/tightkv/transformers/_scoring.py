@@ -38,7 +38,7 @@ def complete_scores(batch: Batch, sequence: tightkv.Sequence, history: Tokens) -
         raise ValueError(
             f"the first {len(tokens):,} tokens have no scores, and cannot be read again; {remedy}"
         )
-    policy = policy or tightkv.Policy(DEFAULT_POLICY, summaries=DEFAULT_SUMMARIES * has_budget)
+    policy = policy or tightkv.Policy(DEFAULT_POLICY, summaries=DEFAULT_SUMMARIES)
     options = batch.options | {"policy": policy, "budget": None, "max_bytes": None}
     reader = Batch(batch.layout, options, model=batch.model, is_named=True)
     prefill(batch.model, BatchCache(reader), tokens.tolist())

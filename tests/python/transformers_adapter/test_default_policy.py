@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-import tightkv
 from tightkv.transformers import ModelStore, TightCache
 from tiny_models import CHECKED_TOKENS, count_tokens, random_ids, tiny_model
 
 OPTIONS = {"format": "exact", "recent": 16}
-FAR_ECHO = tightkv.Policy("far_echo", summaries=0)
+FAR_ECHO = "far_echo"
 
 
 @pytest.fixture
