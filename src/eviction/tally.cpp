@@ -53,7 +53,7 @@ void tally_rows(const LayerRef& ref, const Queries& queries, std::int64_t rows, 
       weight = std::bit_cast<float>(std::bit_cast<std::uint32_t>(weight) & 0xFFFF0000U);
   });
 
-  for (std::size_t head = 0; head < lanes.size(); ++head) {
+  ref.runtime.executor.run_if(worth_threads, lanes.size(), [&](std::size_t head) {
     Lane& lane = lanes[head];
     Scratch own;
     const std::span<float> tally = load_tally(lane, lane.held, own);
@@ -67,7 +67,7 @@ void tally_rows(const LayerRef& ref, const Queries& queries, std::int64_t rows, 
     note_tally_changes(ref, lane, ref.layer.length - queries.tokens(), {first, older},
                        tally.data());
     store_tally(ref.runtime.pool, lane, tally);
-  }
+  });
 }
 
 void tally_attention(const LayerRef& ref, const Queries& queries, Reduction reduction,
