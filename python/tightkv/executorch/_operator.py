@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 import tightkv
+from tightkv._core import POLICY_OF_KEYS
 
 # `q`, `k` and `v` are [batch, tokens, heads, dim]; a `window` of 0 is none.
 _ARGUMENTS = (
@@ -40,7 +41,7 @@ def _new_layer(k: Tensor, format: str, recent: int, window: int) -> _Layer:
         dtype=_exact_dtype(k.dtype, format),
         recent=recent,
         window=window or None,
-        policy="keydiff",  # Nothing is evicted, and it tracks nothing.
+        policy=POLICY_OF_KEYS,  # Nothing is evicted, and it tracks nothing.
     )
     return _Layer(cache, [cache.sequence() for _ in range(len(k))])
 

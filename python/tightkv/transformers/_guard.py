@@ -8,8 +8,9 @@ import torch
 from transformers import Cache
 
 import tightkv
+from tightkv._core import DEFAULT_FORMAT
 from tightkv.transformers._batch import Batch, batch_of
-from tightkv.transformers._layout import per_layer
+from tightkv.transformers._layout import per_layer, sinks_of
 from tightkv.transformers._prefill import feed, text_prompt
 from tightkv.transformers._rows import Rows
 from tightkv.transformers._tokens import common_length, ids_of, is_id
@@ -54,15 +55,10 @@ def _differs(
 ) -> bool:
     """Half of the tokens may differ, as one does that rounding has sent to another expert."""
     layer = batch.layout.attention[number]
-    sinks, *formats = (
-        per_layer(batch.options, x)[number] for x in ("sinks", "format", "value_format")
-    )
-    exact = positions.stop <= (sinks if sinks is not None else 0 if batch.windows[number] else 4)
-    rounding = (
-        0
-        if exact
-        else max(_ROUNDING[name or "int8"] for name in (formats[0], formats[1] or formats[0]))
-    )
+    key_format = per_layer(batch.options, "format")[number] or DEFAULT_FORMAT
+    value_format = per_layer(batch.options, "value_format")[number] or key_format
+    exact = positions.stop <= sinks_of(batch.options, number)
+    rounding = 0 if exact else max(_ROUNDING[key_format], _ROUNDING[value_format])
     is_coarse = batch.options["dtype"] == "bfloat16"
     allowed = _NOISE[torch.bfloat16 if is_coarse else batch.layout.dtype] + rounding
     sides = [("k", layer.head_dim), ("v", layer.value_dim)][bool(hit.stage) :]

@@ -89,3 +89,10 @@ def _is_coarse(options: Mapping[str, Any]) -> bool:
     """Whether rounding already costs so much that skipping values adds little to it."""
     keys, values = per_layer(options, "format"), per_layer(options, "value_format")
     return all(name in ("int4", "int3", "int2") for name in keys + [x for x in values if x])
+
+
+def sinks_of(options: dict[str, Any], layer: int) -> int:
+    """Those asked for, or the core's default."""
+    window, sinks = (per_layer(options, name)[layer] for name in ("window", "sinks"))
+    default = 0 if window else 4
+    return default if sinks is None else int(sinks)

@@ -16,7 +16,7 @@ from tightkv._core import PAGE_TOKENS
 from tightkv._prefix_store import DEFAULT_MAX_BYTES, DEFAULT_TIMEOUT
 from tightkv.transformers._identity import Fingerprint, bytes_digest, fingerprint, model_identity
 from tightkv.transformers._layers import RecurrentState
-from tightkv.transformers._layout import Layout, per_layer
+from tightkv.transformers._layout import Layout, per_layer, sinks_of
 from tightkv.transformers._model import plain_model
 from tightkv.transformers._policies import with_summaries
 from tightkv.transformers._probe import layout_of
@@ -98,10 +98,9 @@ class ModelStore(tightkv.PrefixStore):
 
         self._has_secret = bool(self._given.get("salt")) or "://" in str(self._url)
 
-        windows, sinks = (per_layer(self._options, name) for name in ("window", "sinks"))
+        windows = per_layer(self._options, "window")
         layer = windows.index(None) if None in windows else 0
-        default = 0 if windows[layer] else 4
-        self._first_page = (default if sinks[layer] is None else sinks[layer]) % PAGE_TOKENS
+        self._first_page = sinks_of(self._options, layer) % PAGE_TOKENS
         self._states = None
         if self._layout.recurrent_shapes:
             incidental = ("rope", "threads", "max_bytes", "skip_values")
