@@ -1,8 +1,10 @@
-// Attention for a chunk of a prompt, as a share of one x86 core's peak rate of byte products. The
+// Attention in popular shapes, as a share of one x86 core's peak rate of byte products. The
 // peak is that of a loop with nothing else in it, timed in turns with the attention.
 //
-//   c++ -std=c++20 -O2 peak.cpp $(pkg-config --cflags --libs tightkv)
+//   c++ -std=c++20 -O2 peak.cpp $(pkg-config --cflags --libs tightkv) && ./a.out int4
+#include <array>
 #include <cstdio>
+#include <deque>
 #include <string>
 
 #include "random_layer.h"
@@ -10,7 +12,7 @@
 namespace {
 
 constexpr int kTokens = 16'384;
-constexpr int kQueries = 128;
+constexpr int kBytesInTurn = 192 << 20;  // Of float16. A lone query meets so many layers in turn.
 constexpr int kRounds = 15;
 constexpr int kRepeats = 2'000'000;
 
@@ -38,30 +40,44 @@ double peak_rate(bool vnni, bool eight_bits) {
   return 12.0 * kRepeats * (vnni ? 64 : 32) / seconds;
 }
 
+double share_of_peak(const Shape& shape, int queries, bool vnni) {
+  std::deque<RandomLayer> layers;
+  const tightkv::LayerOptions& layer = shape.layer;
+  const int bytes =
+      2 * kTokens * layer.kv_heads * (layer.head_dim + layer.value_dim.value_or(layer.head_dim));
+  for (int i = 0; i < (queries == 1 ? kBytesInTurn / bytes : 1); ++i)
+    layers.emplace_back(tightkv::CacheOptions{.layers = {layer}, .threads = 1}, shape.heads,
+                        kTokens, queries);
+  const double products = layers.front().products() * static_cast<double>(layers.size());
+  std::vector<double> shares(kRounds);
+  for (double& share : shares) {
+    const double peak = peak_rate(vnni, layer.format == tightkv::Format::kInt8);
+    share = products / peak / seconds_for([&] {
+              for (RandomLayer& each : layers) each.attend();
+            });
+  }
+  return median(shares);
+}
+
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
   const std::string isa(tightkv::isa());
   if (isa != "avx512_vnni" && isa != "avx2") {
     std::fprintf(stderr, "no peak is known for %s; set TIGHTKV_ISA to avx2\n", isa.c_str());
     return 1;
   }
-  for (const char* format : {"int8", "int4"}) {
-    for (const int dim : {64, 128, 256}) {
-      const tightkv::LayerOptions options{.kv_heads = RandomLayer::kKvHeads,
-                                          .head_dim = dim,
-                                          .format = tightkv::parse_format(format)};
-      RandomLayer layer({.layers = {options}, .threads = 1}, kTokens, kQueries);
-      const double products =
-          2.0 * dim * RandomLayer::kHeads * kQueries * (kTokens - kQueries / 2.0);
-      std::vector<double> peaks;
-      std::vector<double> shares;
-      for (int round = 0; round < kRounds; ++round) {
-        peaks.push_back(peak_rate(isa != "avx2", options.format == tightkv::Format::kInt8));
-        shares.push_back(products / seconds_for([&] { layer.attend(); }) / peaks.back());
-      }
-      std::printf("%s %s, head size %3d: %.0f%% of %.0f billion products a second\n", isa.c_str(),
-                  format, dim, 100 * median(shares), median(peaks) / 1e9);
-    }
+  const char* name = count > 1 ? arguments[1] : "int4";
+  const tightkv::Format format = tightkv::parse_format(name);
+  std::printf("%s, %s: a peak of %.0f billion products a second\n%-12s", isa.c_str(), name,
+              peak_rate(isa != "avx2", format == tightkv::Format::kInt8) / 1e9, "Queries");
+  constexpr std::array kQueries{1, 2, 3, 8, 63};
+  for (const int queries : kQueries) std::printf("%6d", queries);
+  for (Shape shape : popular_shapes()) {
+    shape.layer.format = format;
+    std::printf("\n%-12s", shape.name);
+    for (const int queries : kQueries)
+      std::printf("%5.0f%%", 100 * share_of_peak(shape, queries, isa != "avx2"));
   }
+  std::puts("");
 }

@@ -12,10 +12,6 @@ namespace {
 constexpr int kTokens = 16'384;
 constexpr int kRounds = 9;
 
-tightkv::LayerOptions layer_options() {
-  return {.kv_heads = RandomLayer::kKvHeads, .head_dim = 128, .format = tightkv::Format::kInt4};
-}
-
 /// Runs every task on the calling thread, and adds the time that they take to `shareable`.
 tightkv::ParallelFor timed_into(double& shareable) {
   return {[](void* sum, std::size_t count, tightkv::ParallelFor::Task task, void* argument) {
@@ -26,11 +22,11 @@ tightkv::ParallelFor timed_into(double& shareable) {
           &shareable};
 }
 
-void compare(int queries, int threads, int cores) {
+void compare(Shape shape, int queries, int threads, int cores) {
+  shape.layer.format = tightkv::Format::kInt4;
   const auto with = [&](int count, tightkv::ParallelFor parallel_for = {}) {
-    return RandomLayer(
-        {.layers = {layer_options()}, .threads = count, .parallel_for = parallel_for}, kTokens,
-        queries);
+    return RandomLayer({.layers = {shape.layer}, .threads = count, .parallel_for = parallel_for},
+                       shape.heads, kTokens, queries);
   };
   const auto time = [&](RandomLayer& layer) {
     std::this_thread::sleep_for(
@@ -55,15 +51,15 @@ void compare(int queries, int threads, int cores) {
     crowding.push_back(time(crowded) / time(fitting));
   }
   std::printf(
-      "%3d queries, %2d threads: %.2f%% serial, %.2fx the work of one, %.2fx the time of %d\n",
-      queries, threads, 100 * median(serial), median(work), median(crowding), cores);
+      "%-12s%3d queries, %2d threads: %.2f%% serial, %.2fx the work of one, %.2fx the time of %d\n",
+      shape.name, queries, threads, 100 * median(serial), median(work), median(crowding), cores);
 }
 
 }  // namespace
 
 int main() {
   const auto cores = static_cast<int>(std::thread::hardware_concurrency());
-  for (const int queries : {1, 256}) {
-    for (const int threads : {8, 16, 64}) compare(queries, threads, cores);
+  for (const Shape& shape : popular_shapes()) {
+    for (const int queries : {1, 256}) compare(shape, queries, 16, cores);
   }
 }

@@ -81,12 +81,13 @@ typedef struct tkv_layer_options {
   const double* rope_inv_freq;  ///< [rope_pairs], or null.
   size_t rope_pairs;
   int64_t no_rope;  ///< If not 0, declares that the layer has no rotary embedding.
+  int64_t latent;   ///< If 1, the values are a part of the keys too; see options.h.
 } tkv_layer_options;
 
 #define TKV_LAYER_OPTIONS_INIT                                                               \
   {                                                                                          \
     sizeof(tkv_layer_options), 0, 0, TKV_DEFAULT, TKV_INT8, TKV_DEFAULT, false, TKV_DEFAULT, \
-        TKV_DEFAULT, TKV_DEFAULT, NULL, 0, 0                                                 \
+        TKV_DEFAULT, TKV_DEFAULT, NULL, 0, 0, 0                                              \
   }
 
 /// Where pages come from, in slabs of 2 MiB or more. Set both functions or neither.

@@ -58,6 +58,11 @@ struct LayerOptions {
   std::optional<std::int64_t> sinks{};   ///< First tokens kept for good: 4, or 0 with a window.
   std::optional<std::int64_t> window{};  ///< Tokens that a query sees, its own included.
   std::optional<Rope> rope{};
+  /// Latent attention (MLA). A value is the latent, which is stored once and is a part of the key
+  /// too. So `k` has only the channels beside it, which RoPE turns, and a query has `head_dim`
+  /// channels for those and then `value_dim` for the latent. The latent takes the finer of the two
+  /// formats, and the other channels keep at least 8 bits.
+  bool latent = false;
 };
 
 /// Where pages come from, in slabs of 2 MiB or more. Set both functions or neither.

@@ -33,6 +33,10 @@ class Cache:
         kv_heads: The number of KV heads in a layer.
         head_dim: The channels of a key.
         value_dim: The channels of a value; by default `head_dim`.
+        latent: Latent attention (MLA). A value is the latent, which is stored once and is a part
+            of the key too. So `k` has only the channels beside it, which RoPE turns, and a query
+            has `head_dim` channels for those and then `value_dim` for the latent. The latent takes
+            the finer of the two formats, and the other channels keep at least 8 bits.
         format: How older tokens are stored: "exact", "int8", "int4", "int3" or "int2".
         value_format: Another format for the values; by default `format`.
         dtype: The type of exact tokens: "float16", "bfloat16" or "float32". Input that overflows
@@ -65,6 +69,7 @@ class Cache:
         head_dim: int | Listed[int],
         *,
         value_dim: int | Listed[int | None] | None = None,
+        latent: bool | Listed[bool] = False,
         format: str | Listed[str] = _core.DEFAULT_FORMAT,
         value_format: str | Listed[str | None] | None = None,
         dtype: str = "float16",
@@ -85,7 +90,9 @@ class Cache:
         if policy is not None and policy.function is not None:
             head_dims = _convert.per_layer("head_dim", head_dim, layers)
             value_dims = _convert.per_layer("value_dim", value_dim, layers)
-            self._native.scorer = scorer = FunctionScorer(policy.function, head_dims, value_dims)
+            latents = _convert.per_layer("latent", latent, layers)
+            scorer = FunctionScorer(policy.function, head_dims, value_dims, latents)
+            self._native.scorer = scorer
             self._native.score_by(scorer)
 
     def sequence(self) -> Sequence:

@@ -27,7 +27,8 @@ class LayerTokens:
     values: list[_Floats]
     """[tokens, value_dim]"""
     queries: list[_Floats]
-    """[the last 64 tokens or fewer, query heads of the group, head_dim], scaled to give logits."""
+    """[the last 64 tokens or fewer, query heads of the group, a query's channels], scaled to give
+    logits."""
 
 
 PolicyFunction = Callable[[LayerTokens], Iterable[ArrayLike]]
@@ -40,6 +41,7 @@ class FunctionScorer:
     function: PolicyFunction
     head_dims: list[int]
     value_dims: list[int | None]
+    latents: list[bool]
 
     def __call__(
         self,
@@ -50,12 +52,13 @@ class FunctionScorer:
         positions, keys, values, queries = zip(*heads, strict=True)
         head_dim = self.head_dims[layer]
         value_dim = self.value_dims[layer] or head_dim
+        query_dim = head_dim + value_dim if self.latents[layer] else head_dim
         tokens = LayerTokens(
             layer,
             list(positions),
             [rows.reshape(-1, head_dim) for rows in keys],
             [rows.reshape(-1, value_dim) for rows in values],
-            [rows.reshape(-1, group, head_dim) for rows in queries],
+            [rows.reshape(-1, group, query_dim) for rows in queries],
         )
         try:
             result = self.function(tokens)

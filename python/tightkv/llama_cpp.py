@@ -5,31 +5,32 @@ import os
 from pathlib import Path
 
 from tightkv import _convert, _plugin
-from tightkv._core import DEFAULT_FORMAT, HOST_VARIABLES
+from tightkv._core import HOST_VARIABLES
 
 __all__ = ["enable", "library_path"]
 
 
 def enable(
-    format: str = DEFAULT_FORMAT,
+    format: str | None = None,
     *,
     value_format: str | None = None,
     recent: int | None = None,
     store: str | os.PathLike[str] | None = None,
     store_size: int | str | None = None,
 ) -> None:
-    """Serves every llama context made from now on, as by `llama_cpp.Llama(..., flash_attn=True)`.
+    """Serves every llama context made from now on, as by `llama_cpp.Llama(...)`.
 
     The settings are those of `tightkv.Cache`. They replace the `TIGHTKV_*` variables of this
     process. A later call changes them for later contexts; earlier ones keep theirs.
 
     Args:
+        format: By default "int8", or what suits a quantized `type_k` and `type_v`.
         store: A folder in which prompts are kept, so that no later context reads them again.
             Call this before the model is loaded, or its weights are hashed at every start.
         store_size: Its bound, in bytes or as in "20GB". By default, a share of the free disk.
     """
     given = {
-        "format": _convert.text("format", format),
+        "format": None if format is None else _convert.text("format", format),
         "value_format": None
         if value_format is None
         else _convert.text("value_format", value_format),

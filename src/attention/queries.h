@@ -32,10 +32,15 @@ struct Queries {
     return mask.sinks_sight(length - tokens() + row / group, length - tokens(), length);
   }
 
-  /// Writes one row as it came, padded to the keys' width.
+  /// Writes one row as it came, padded to whole groups.
   void load(const Kernels& kernels, int head, std::int64_t row, float* to) const {
+    load_first(kernels, head, row, static_cast<int>(tensor.shape[2]), to);
+  }
+
+  void load_first(const Kernels& kernels, int head, std::int64_t row, int channels,
+                  float* to) const {
     kernels.load_row(row_of(tensor, row / group, std::int64_t{head} * group + row % group),
-                     tensor.dtype, tensor.strides[2], static_cast<int>(tensor.shape[2]), to);
+                     tensor.dtype, tensor.strides[2], channels, to);
   }
 };
 

@@ -59,7 +59,10 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, const Executor& execu
   const LaneFormat& format = layer.format;
   const std::int64_t tokens = q.shape[0];
   const std::int64_t heads = q.shape[1];
-  check_array("q", q, {{tokens, heads, format.keys.dim}, "[tokens, query heads, head_dim]"});
+  check_array("q", q,
+              {{tokens, heads, format.queries().dim},
+               format.latent ? "[tokens, query heads, head_dim + value_dim]"
+                             : "[tokens, query heads, head_dim]"});
   if (heads == 0 || heads % layer.heads != 0 || heads > kMaxHeads) {
     refuse("q has ", heads, " heads, but the layer has ", layer.heads,
            " KV heads; pass a multiple of that, up to ", kMaxHeads, ", as [tokens, heads, dim]");
@@ -72,7 +75,7 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, const Executor& execu
   check_queries(kernels, executor, q);
 
   queries_ = {q, static_cast<int>(heads / layer.heads),
-              options.scale.value_or(1 / std::sqrt(static_cast<float>(format.keys.dim))),
+              options.scale.value_or(1 / std::sqrt(static_cast<float>(q.shape[2]))),
               options.softcap.value_or(0),
               Mask{layer.window, layer.sinks, options.chunk.value_or(0), options.causal}};
   output_ = {out, lse_.empty() ? nullptr : lse_.data(), options.sink_logits, format.dtype};

@@ -15,6 +15,12 @@ void resolve_layer(LayerOptions& layer, const CacheOptions& options, std::string
   check_range("kv_heads", layer.kv_heads, 1, kMaxHeads, where);
   check_range("head_dim", layer.head_dim, 1, kMaxHeadDim, where);
   check_range("value_dim", *layer.value_dim, 1, kMaxHeadDim, where);
+  if (layer.latent && layer.head_dim + *layer.value_dim > kMaxHeadDim) {
+    refuse("a latent query", where,
+           " has head_dim + value_dim = ", layer.head_dim + *layer.value_dim,
+           " channels; use at most ", kMaxHeadDim,
+           ", and count in head_dim only the channels beside the latent");
+  }
   check_range("recent", layer.recent, 0, kMaxLength, where);
   check_range("sinks", *layer.sinks, 0, kMaxLength, where);
   if (layer.window) check_range("window", *layer.window, 1, kMaxLength, where);
@@ -28,6 +34,18 @@ void resolve_layer(LayerOptions& layer, const CacheOptions& options, std::string
            layer.recent, " recent tokens", where, " that always stay; raise budget to ",
            *layer.sinks + layer.recent, ", or lower recent");
   }
+}
+
+LaneFormat lane_format(const LayerOptions& layer, DType dtype) {
+  Format keys = layer.format;
+  Format values = *layer.value_format;
+  if (layer.latent) {
+    // RoPE's few channels alone tell positions apart, and a rotation cannot spread their error.
+    values = finer(keys, values);
+    keys = finer(values, Format::kInt8);
+  }
+  return {SideFormat::of(layer.head_dim, keys), SideFormat::of(*layer.value_dim, values), dtype,
+          layer.latent};
 }
 
 }  // namespace
@@ -70,18 +88,17 @@ CacheOptions resolve(CacheOptions options) {
 std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
   std::vector<LayerConfig> configs;
   for (const LayerOptions& layer : options.layers) {
-    configs.push_back(
-        {.index = static_cast<int>(configs.size()),
-         .heads = layer.kv_heads,
-         .format = {SideFormat::of(layer.head_dim, layer.format),
-                    SideFormat::of(*layer.value_dim, *layer.value_format), options.dtype},
-         .recent = layer.recent,
-         .sinks = *layer.sinks,
-         .window = layer.window.value_or(0),
-         .rope = layer.rope,
-         .shift_sinks = options.shift_sinks,
-         .skip_values = options.skip_values && *layer.value_format != Format::kExact,
-         .scored = !options.policy && !layer.window});
+    const LaneFormat format = lane_format(layer, options.dtype);
+    configs.push_back({.index = static_cast<int>(configs.size()),
+                       .heads = layer.kv_heads,
+                       .format = format,
+                       .recent = layer.recent,
+                       .sinks = *layer.sinks,
+                       .window = layer.window.value_or(0),
+                       .rope = layer.rope,
+                       .shift_sinks = options.shift_sinks,
+                       .skip_values = options.skip_values && format.values.bits != 0,
+                       .scored = !options.policy && !layer.window});
   }
   return configs;
 }

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cache/option_text.h"
+#include "formats/format.h"
 #include "system/files.h"
 
 namespace tightkv::detail {
@@ -90,6 +91,21 @@ bool is_coarse(Format format) { return format != Format::kExact && format != For
 
 }  // namespace
 
+CacheOptions HostOptions::cache_within(std::optional<Format> keys,
+                                       std::optional<Format> values) const {
+  const auto within = [](Format format, bool named, std::optional<Format> limit) {
+    return named ? finer(format, limit.value_or(format)) : limit.value_or(format);
+  };
+  CacheOptions options = cache;
+  LayerOptions& layer = options.layers.front();
+  const Format of_values =
+      within(layer.value_format.value_or(layer.format), names_format || layer.value_format, values);
+  layer.format = within(layer.format, names_format, keys);
+  layer.value_format = of_values;
+  if (!names_skipping) options.skip_values = is_coarse(layer.format) && is_coarse(of_values);
+  return options;
+}
+
 void set_host_option(HostOptions& options, std::string_view name, std::string_view text,
                      std::string_view shown) {
   if (name == "store") {
@@ -98,6 +114,8 @@ void set_host_option(HostOptions& options, std::string_view name, std::string_vi
     options.store_size = store_size(shown, text);
   } else {
     set_option(options.cache, name, text, shown);
+    options.names_format = options.names_format || name == "format";
+    options.names_skipping = options.names_skipping || name == "skip_values";
   }
 }
 
@@ -110,11 +128,7 @@ std::string variable_of(std::string_view name) {
 
 HostOptions host_options() {
   HostOptions options;
-  const LayerOptions& layer = options.cache.layers.front();
   for (const std::string_view name : kHostOptions) {
-    if (name == "skip_values")
-      options.cache.skip_values =
-          is_coarse(layer.format) && is_coarse(layer.value_format.value_or(layer.format));
     const std::string variable = variable_of(name);
     const char* text = std::getenv(variable.c_str());
     if (text != nullptr && *text != 0) set_host_option(options, name, text, variable);

@@ -19,6 +19,13 @@ struct HostOptions {
   CacheOptions cache{.layers = {{}}};  // With one layer of no shape.
   std::filesystem::path store{};       // Absolute, or empty for none.
   std::optional<std::size_t> store_size{};
+  bool names_format = false;
+  bool names_skipping = false;
+
+  /// The cache for a host that has been asked for quantized keys or values of its own. Each limit
+  /// is the coarsest format that is as good, and stands in for the default.
+  [[nodiscard]] CacheOptions cache_within(std::optional<Format> keys,
+                                          std::optional<Format> values) const;
 };
 
 /// `shown` is the option's name in a refusal.

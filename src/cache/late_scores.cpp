@@ -66,7 +66,7 @@ void adopt_scores(Sequence& sequence, const Sequence& reading) {
   const SequenceState& source = Access::state(fork);
   const LockedSequence self(sequence);
   const auto alike = [](const LayerConfig& a, const LayerConfig& b) {
-    return a.heads == b.heads && a.format.keys.dim == b.format.keys.dim &&
+    return a.heads == b.heads && a.format.queries().dim == b.format.queries().dim &&
            a.format.dtype == b.format.dtype;
   };
   const std::vector<LayerConfig>& own = self->cache->layers;

@@ -45,6 +45,7 @@ inline constexpr std::tuple kLayerOptions{
     Option{"sinks", &LayerOptions::sinks, &tkv_layer_options::sinks},
     Option{"window", &LayerOptions::window, &tkv_layer_options::window, "null", Written::kAlways},
     Option{"rope", &LayerOptions::rope, SeveralFields{}, "null", Written::kAlways},
+    Option{"latent", &LayerOptions::latent, &tkv_layer_options::latent, "false"},
 };
 
 inline constexpr std::tuple kCacheOptions{

@@ -28,7 +28,7 @@ struct RowHeader {
 class QuerySample {
  public:
   QuerySample(const LaneFormat& format, const Lane& lane)
-      : row_bytes(sizeof(RowHeader) + sizeof(std::uint16_t) * format.keys.dim),
+      : row_bytes(sizeof(RowHeader) + sizeof(std::uint16_t) * format.queries().dim),
         block_(lane.attachments[kQuerySample]) {
     if (block_ != nullptr) std::memcpy(&header, block_, sizeof header);
   }
@@ -114,7 +114,7 @@ void sample_in_lane(const LayerRef& ref, const Queries& queries, int head) {
     if (const Rope* rope = ref.config.rotary()) {
       kernels.turn(*rope, -std::int64_t{entrant.header.position}, query.data, 1, query.width);
     }
-    kernels.store_row(query.data, ref.config.format.keys.dim, to, DType::kBFloat16, 1);
+    kernels.store_row(query.data, ref.config.format.queries().dim, to, DType::kBFloat16, 1);
   });
 }
 
@@ -140,18 +140,18 @@ void trim_query_sample(const LayerRef& ref) {
 }
 
 QueryRows sample_as_questions(const LayerRef& ref, const Lane& lane, Scratch& scratch) {
-  const SideFormat& keys = ref.config.format.keys;
+  const SideFormat shape = ref.config.format.queries();
   const QuerySample sample(ref.config.format, lane);
   const int count = sample.header.rows;
-  auto* rows = scratch.take<float>(static_cast<std::size_t>(count) * keys.width);
+  auto* rows = scratch.take<float>(static_cast<std::size_t>(count) * shape.width);
   auto* newest = scratch.take<std::int32_t>(count);
   for (int i = 0; i < count; ++i) {
-    float* row = rows + std::ptrdiff_t{i} * keys.width;
-    ref.runtime.kernels.load_row(sample.row(i) + sizeof(RowHeader), DType::kBFloat16, 1, keys.dim,
+    float* row = rows + std::ptrdiff_t{i} * shape.width;
+    ref.runtime.kernels.load_row(sample.row(i) + sizeof(RowHeader), DType::kBFloat16, 1, shape.dim,
                                  row);
     if (const Rope* rope = ref.config.rotary()) {
       ref.runtime.kernels.turn(*rope, ref.layer.length + kQuestionGap + i % kQuestionTokens, row, 1,
-                               keys.width);
+                               shape.width);
     }
     newest[i] = static_cast<std::int32_t>(ref.layer.length);
   }

@@ -31,10 +31,10 @@ class Memory {
       : header(*reinterpret_cast<Header*>(block)),
         positions(reinterpret_cast<std::int32_t*>(block + sizeof(Header))),
         queries(MutableTensor::contiguous(positions + header.tokens, format.dtype, header.tokens,
-                                          header.group, format.keys.dim)) {}
+                                          header.group, format.queries().dim)) {}
 
   static std::size_t token_bytes(const LaneFormat& format, std::size_t group) {
-    return group * format.keys.dim * size_of(format.dtype);
+    return group * format.queries().dim * size_of(format.dtype);
   }
 
   static std::size_t bytes(const LaneFormat& format, const Header& header) {
@@ -66,14 +66,14 @@ void move_in_lane(const LayerRef& ref, const PositionRange& gap, Lane& lane) {
   std::memcpy(block.get(), old, Pool::size_of(old));
   const Memory memory(format, block.get());
   Scratch scratch;
-  const std::span<float> row = scratch.span<float>(format.keys.width);
+  const std::span<float> row = scratch.span<float>(format.queries().width);
   for (int token = 0; token < memory.header.tokens; ++token) {
     const std::int64_t by = gap.closed(memory.positions[token]) - memory.positions[token];
     memory.positions[token] += static_cast<std::int32_t>(by);
     for (int member = 0; by != 0 && member < memory.header.group; ++member) {
-      kernels.load_row(row_of(memory.queries, token, member), format.dtype, 1, format.keys.dim,
+      kernels.load_row(row_of(memory.queries, token, member), format.dtype, 1, format.queries().dim,
                        row.data());
-      kernels.turn(*ref.config.rope, by, row.data(), 1, format.keys.width);
+      kernels.turn(*ref.config.rope, by, row.data(), 1, format.queries().width);
       store_query(kernels, row, memory, token, member);
     }
   }
@@ -120,7 +120,7 @@ void remember_in_lane(const LayerRef& ref, const Queries& queries, int most, int
   Pool::NewBlock block = block_from(ref, lane, header, usable - kept, usable);
   const Memory memory(format, block.get());
   Scratch scratch;
-  const std::span<float> row = scratch.span<float>(format.keys.width);
+  const std::span<float> row = scratch.span<float>(format.queries().width);
   for (int token = 0; token < added; ++token) {
     memory.positions[kept + token] = static_cast<std::int32_t>(first_position + token);
     for (int member = 0; member < queries.group; ++member) {

@@ -20,17 +20,17 @@ struct WhileScoring {
 
 ScoringInput input_for(const LayerRef& ref) {
   ScoringInput input{ref.config.index, 1, {}, {}};
-  const SideFormat& keys = ref.config.format.keys;
+  const SideFormat shape = ref.config.format.queries();
   for (const Lane& lane : ref.layer.lanes) {
     input.tokens.push_back(read_visible(ref, lane));
     std::vector<float>& rows = input.queries.emplace_back();
     const Queries recent = recent_queries(ref.config.format, lane, kFunctionWindow).queries;
     input.group = std::max(input.group, recent.group);
     Scratch scratch;
-    auto* row = scratch.take<float>(keys.width);
+    auto* row = scratch.take<float>(shape.width);
     for (std::int64_t i = 0; i < recent.rows(); ++i) {
       recent.load(ref.runtime.kernels, 0, i, row);
-      for (int channel = 0; channel < keys.dim; ++channel)
+      for (int channel = 0; channel < shape.dim; ++channel)
         rows.push_back(row[channel] * recent.scale);
     }
   }

@@ -21,7 +21,7 @@ class Viewpoint {
  public:
   Viewpoint(const LayerRef& ref, const Lane& lane, Scratch& scratch)
       : ref_(ref),
-        width_(ref.config.format.keys.width),
+        width_(ref.config.format.queries().width),
         queries_(sample_as_questions(ref, lane, scratch)),
         dim_(queries_.count == 0 ? width_ : round_up(queries_.count, kCapacityStep)),
         axes_(static_cast<std::size_t>(width_) * dim_),
@@ -34,7 +34,7 @@ class Viewpoint {
     // Distances from one of the keys lose nothing to a large constant in them all.
     const PageView page(ref.config.format, lane.pages.back());
     auto* rows = scratch.take<float>(std::size_t{kPageTokens} * width_);
-    decode_turned(ref, page, Side::kKeys, rows);
+    decode_rows(ref, page, Decoded::kWholeKeys, rows);
     std::copy_n(rows + std::ptrdiff_t{page.start} * width_, width_, origin_.begin());
     for (std::size_t i = 0; i < origin_.size(); ++i) axes_[i * dim_ + i] = 1;
   }
@@ -101,7 +101,7 @@ class Viewpoint {
 
 /// Tokens and old summaries that are to be summarized, a page's worth at a time.
 struct Members {
-  std::vector<float> keys;    // [count][key width]
+  std::vector<float> keys;    // [count][query width]: whole keys.
   std::vector<float> values;  // [count][value width]
   std::vector<double> weights;
   std::vector<std::int32_t> positions;
@@ -128,12 +128,14 @@ struct Group {
     newest = std::max(newest, members.positions[index]);
   }
 
-  [[nodiscard]] Summary summary(const Viewpoint& viewpoint) const {
+  [[nodiscard]] Summary summary(const LaneFormat& format, const Viewpoint& viewpoint) const {
     Summary made{newest, 0, {}, {}};
     for (const double sum : key) made.key.push_back(static_cast<float>(sum / weight));
     for (const double sum : value) made.value.push_back(static_cast<float>(sum / weight));
     made.offset = static_cast<float>(
         std::clamp(std::log2(weight / viewpoint.weight_of(made.key)), 0.0, kLargestOffset));
+    if (format.latent) made.key.resize(format.keys.dim);
+    made.key.resize(format.keys.width);
     return made;
   }
 
@@ -149,10 +151,12 @@ class Summarizer {
              Scratch& scratch)
       : ref_(ref), lane_(lane), keep_(keep), viewpoint_(ref, lane, scratch) {
     for (const Summary& summary : read_summaries(ref, lane)) {
-      old_.keys.insert(old_.keys.end(), summary.key.begin(), summary.key.end());
+      std::vector<float> key(ref.config.format.queries().width);
+      join_whole_key(ref.config.format, summary.key.data(), summary.value.data(), key.data());
+      old_.keys.insert(old_.keys.end(), key.begin(), key.end());
       old_.values.insert(old_.values.end(), summary.value.begin(), summary.value.end());
       old_.weights.push_back(
-          Viewpoint::bounded(viewpoint_.weight_of(summary.key) * std::exp2(summary.offset)));
+          Viewpoint::bounded(viewpoint_.weight_of(key) * std::exp2(summary.offset)));
       old_.positions.push_back(summary.position);
     }
   }
@@ -174,7 +178,7 @@ class Summarizer {
 
     std::vector<Summary> summaries;
     for (const Group& group : groups) {
-      if (group.weight != 0) summaries.push_back(group.summary(viewpoint_));
+      if (group.weight != 0) summaries.push_back(group.summary(ref_.config.format, viewpoint_));
     }
     std::sort(summaries.begin(), summaries.end(),
               [](const Summary& a, const Summary& b) { return a.position < b.position; });
@@ -206,7 +210,7 @@ class Summarizer {
     const LaneFormat& format = ref_.config.format;
     Scratch scratch;
     auto* rows = scratch.take<float>(std::size_t{kPageTokens} *
-                                     std::max(format.keys.width, format.values.width));
+                                     std::max(format.queries().width, format.values.width));
     Members members;
     std::vector<int> slots;
     std::size_t index = 0;
@@ -222,14 +226,14 @@ class Summarizer {
         members.positions.push_back(page.position(slot));
       }
       if (slots.empty()) continue;
-      const auto gather = [&](Side side, std::vector<float>& to) {
-        const std::ptrdiff_t width = side_of(page, side).width;
-        decode_turned(ref_, page, side, rows);
+      const auto gather = [&](Decoded what, std::vector<float>& to) {
+        const std::ptrdiff_t width = shape_of(format, what).width;
+        decode_rows(ref_, page, what, rows);
         for (const int slot : slots)
           to.insert(to.end(), rows + slot * width, rows + (slot + 1) * width);
       };
-      gather(Side::kKeys, members.keys);
-      if (with_values) gather(Side::kValues, members.values);
+      gather(Decoded::kWholeKeys, members.keys);
+      if (with_values) gather(Decoded::kValues, members.values);
       visit(members);
     }
   }

@@ -30,7 +30,7 @@ struct LastCall {
   float softcap;
 
   [[nodiscard]] std::size_t token_bytes(const LaneFormat& format) const {
-    return tokens == 1 ? 0 : std::size_t{1} * group * format.keys.dim * size_of(format.dtype);
+    return tokens == 1 ? 0 : std::size_t{1} * group * format.queries().dim * size_of(format.dtype);
   }
 
   [[nodiscard]] std::size_t bytes(const LaneFormat& format) const {
@@ -69,13 +69,13 @@ Pool::NewBlock last_call_block(const LayerRef& ref, const Queries& queries, int 
   std::memcpy(block.get(), &call, sizeof call);
   const auto limit = std::bit_cast<float>(overflow_of(format.dtype) - 1);
   Scratch scratch;
-  const std::span<float> row = scratch.span<float>(format.keys.width);
+  const std::span<float> row = scratch.span<float>(format.queries().width);
   std::byte* to = block.get() + sizeof call;
   for (std::int64_t i = 0; call.tokens > 1 && i < queries.rows(); ++i) {
     queries.load(kernels, head, i, row.data());
     for (float& value : row) value = std::clamp(value, -limit, limit);
-    kernels.store_row(row.data(), format.keys.dim, to, format.dtype, 1);
-    to += format.keys.dim * size_of(format.dtype);
+    kernels.store_row(row.data(), format.queries().dim, to, format.dtype, 1);
+    to += format.queries().dim * size_of(format.dtype);
   }
   return block;
 }
@@ -118,13 +118,13 @@ Queries accepted_queries(const LayerRef& ref, const LastCall& call, Scratch& scr
     for (const Lane& lane : ref.layer.lanes)
       to = std::copy_n(lane.attachments[kLastCall] + sizeof call + token * bytes, bytes, to);
   }
-  return {
-      .tensor = Tensor::contiguous(data, format.dtype, tokens,
-                                   std::int64_t{ref.config.heads} * call.group, format.keys.dim),
-      .group = call.group,
-      .scale = call.scale,
-      .softcap = call.softcap,
-      .length = ref.layer.length};
+  return {.tensor =
+              Tensor::contiguous(data, format.dtype, tokens,
+                                 std::int64_t{ref.config.heads} * call.group, format.queries().dim),
+          .group = call.group,
+          .scale = call.scale,
+          .softcap = call.softcap,
+          .length = ref.layer.length};
 }
 
 }  // namespace

@@ -27,6 +27,8 @@ inline constexpr auto kFormats = std::to_array<FormatInfo>({
 
 const FormatInfo& info_of(Format format);
 
+constexpr Format finer(Format a, Format b) { return a < b ? a : b; }
+
 /// Rotation can gather a whole token's norm in one channel. Shrinking first keeps that finite.
 inline constexpr float kHeadroom = 0x1p-6F;
 

@@ -40,8 +40,15 @@ struct LaneFormat {
   SideFormat keys;
   SideFormat values;
   DType dtype = DType::kFloat16;
+  bool latent = false;  // A token's value follows its key, and queries meet both.
 
   [[nodiscard]] bool seals() const { return keys.bits != 0 || values.bits != 0; }
+
+  /// The size of a query, and of all of a token that it meets: its whole key.
+  [[nodiscard]] SideFormat queries() const {
+    const int dim = keys.dim + (latent ? values.dim : 0);
+    return {dim, round_up(dim, kGroupCodes)};
+  }
 
   /// That of the lane's pages of this precision, once they are sealed.
   [[nodiscard]] LaneFormat at(Precision precision) const {
@@ -49,7 +56,7 @@ struct LaneFormat {
     const auto widened = [](const SideFormat& side) {
       return side.bits == 0 ? side : SideFormat{side.dim, side.width, 8, 0};
     };
-    return {widened(keys), widened(values), dtype};
+    return {widened(keys), widened(values), dtype, latent};
   }
 };
 

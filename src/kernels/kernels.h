@@ -25,7 +25,7 @@ inline const SideView& side_of(const PageView& page, Side side) {
 
 /// Queries that read the same lane.
 struct QueryRows {
-  const float* data = nullptr;  // [count][key width], scaled to give logits in units of log 2.
+  const float* data = nullptr;  // [count][query width], scaled to give logits in units of log 2.
   int count = 0;
   const std::int32_t* oldest = nullptr;  // [count], ascending: the first position each one sees.
   const std::int32_t* newest = nullptr;  // [count], ascending: the last.

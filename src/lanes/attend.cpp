@@ -20,7 +20,7 @@ class LaneSource final : public PageSource {
     // Reading a page costs about what four rows do, and floats cost three times what codes do.
     const LaneFormat& format = config_.format;
     return {pages_seen(block).size(), std::int64_t{block.rows + 4} *
-                                          (format.keys.width + format.values.width) *
+                                          (format.queries().width + format.values.width) *
                                           (format.seals() ? 1 : 3)};
   }
 

@@ -78,6 +78,32 @@ void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* 
                                        width);
 }
 
+SideFormat shape_of(const LaneFormat& format, Decoded what) {
+  if (what == Decoded::kWholeKeys) return format.queries();
+  return what == Decoded::kKeys ? format.keys : format.values;
+}
+
+void join_whole_key(const LaneFormat& format, const float* key, const float* value, float* to) {
+  if (!format.latent) return void(std::copy_n(key, format.keys.width, to));
+  float* end = std::copy_n(value, format.values.dim, std::copy_n(key, format.keys.dim, to));
+  std::fill(end, to + format.queries().width, 0.0F);
+}
+
+void decode_rows(const LayerRef& ref, const PageView& page, Decoded what, float* rows) {
+  const LaneFormat& format = ref.config.format;
+  if (what != Decoded::kWholeKeys || !format.latent)
+    return decode_turned(ref, page, what == Decoded::kValues ? Side::kValues : Side::kKeys, rows);
+  Scratch scratch;
+  auto* keys = scratch.take<float>(std::size_t{kPageTokens} * format.keys.width);
+  auto* values = scratch.take<float>(std::size_t{kPageTokens} * format.values.width);
+  decode_turned(ref, page, Side::kKeys, keys);
+  decode_turned(ref, page, Side::kValues, values);
+  for (std::ptrdiff_t slot = page.start; slot < page.stop(); ++slot) {
+    join_whole_key(format, keys + slot * format.keys.width, values + slot * format.values.width,
+                   rows + slot * format.queries().width);
+  }
+}
+
 Tokens read_visible(const LayerRef& ref, const Lane& lane) {
   const std::vector<std::int32_t> held = positions_of(ref.config, lane);
   const std::int64_t oldest = ref.config.oldest_seen(ref.layer.length - 1);
@@ -88,8 +114,8 @@ Tokens read_visible(const LayerRef& ref, const Lane& lane) {
   std::copy_if(held.begin(), held.end(), std::back_inserter(tokens.positions), visible);
   tokens.keys.reserve(tokens.positions.size() * ref.config.format.keys.dim);
   tokens.values.reserve(tokens.positions.size() * ref.config.format.values.dim);
-  for (const Side side : {Side::kKeys, Side::kValues}) {
-    std::vector<float>& rows = side == Side::kKeys ? tokens.keys : tokens.values;
+  for (const Decoded side : {Decoded::kKeys, Decoded::kValues}) {
+    std::vector<float>& rows = side == Decoded::kKeys ? tokens.keys : tokens.values;
     for_each_token(ref, lane, side, [&](std::span<const float> row, std::size_t index) {
       if (visible(held[index])) rows.insert(rows.end(), row.begin(), row.end());
     });

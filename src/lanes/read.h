@@ -17,17 +17,28 @@ std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane);
 /// Kernels::decode, with keys as the page's turn makes them.
 void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* rows);
 
-/// Calls `visit(rows, count, index)` for each page: `count` rows of the side's width, of which the
-/// first is token number `index` of those held. Only one page is ever decoded at a time.
+/// What of a token is read. A whole key is all that a query meets, so it includes any latent.
+enum class Decoded : std::uint8_t { kKeys, kValues, kWholeKeys };
+
+SideFormat shape_of(const LaneFormat& format, Decoded what);
+
+/// Writes a whole key, [query width], from rows of the sides' widths.
+void join_whole_key(const LaneFormat& format, const float* key, const float* value, float* to);
+
+/// The same as `decode_turned`, into rows of the width of `what`.
+void decode_rows(const LayerRef& ref, const PageView& page, Decoded what, float* rows);
+
+/// Calls `visit(rows, count, index)` for each page: `count` such rows, of which the first is token
+/// number `index` of those held. Only one page is ever decoded at a time.
 template <class Visit>
-void for_each_decoded(const LayerRef& ref, const Lane& lane, Side side, const Visit& visit) {
+void for_each_decoded(const LayerRef& ref, const Lane& lane, Decoded what, const Visit& visit) {
   const LaneFormat& format = ref.config.format;
   Scratch scratch;
-  const std::size_t width = (side == Side::kKeys ? format.keys : format.values).width;
+  const std::size_t width = shape_of(format, what).width;
   auto* rows = scratch.take<float>(kPageTokens * width);
   std::size_t index = 0;
   for (const Page& page : lane.pages) {
-    decode_turned(ref, PageView(format, page), side, rows);
+    decode_rows(ref, PageView(format, page), what, rows);
     visit(static_cast<const float*>(rows) + page.start * width, int{page.count}, index);
     index += page.count;
   }
@@ -35,10 +46,9 @@ void for_each_decoded(const LayerRef& ref, const Lane& lane, Side side, const Vi
 
 /// Calls `visit(row, index)` for each token held.
 template <class Visit>
-void for_each_token(const LayerRef& ref, const Lane& lane, Side side, const Visit& visit) {
-  const LaneFormat& format = ref.config.format;
-  const SideFormat& shape = side == Side::kKeys ? format.keys : format.values;
-  for_each_decoded(ref, lane, side, [&](const float* rows, int count, std::size_t index) {
+void for_each_token(const LayerRef& ref, const Lane& lane, Decoded what, const Visit& visit) {
+  const SideFormat shape = shape_of(ref.config.format, what);
+  for_each_decoded(ref, lane, what, [&](const float* rows, int count, std::size_t index) {
     for (int i = 0; i < count; ++i, rows += shape.width) {
       visit(std::span<const float>(rows, shape.dim), index + i);
     }

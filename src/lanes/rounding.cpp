@@ -107,7 +107,8 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries, int head)
   auto* rows = scratch.take<float>(static_cast<std::size_t>(count) * width);
   for (std::int64_t row = 0; row < count; ++row) {
     const std::int64_t token = sample.position(row / queries.group) - start;
-    queries.load(kernels, head, token * queries.group + row % queries.group, rows + row * width);
+    queries.load_first(kernels, head, token * queries.group + row % queries.group,
+                       ref.config.format.keys.dim, rows + row * width);
   }
   if (const std::int64_t turn = newest_turn(lane); turn != 0) {
     kernels.turn(*ref.config.rope, -turn, rows, count, width);  // As they meet new keys.

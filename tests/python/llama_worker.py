@@ -13,18 +13,24 @@ import numpy as np
 import future_ggml
 from llama_process import VARIABLES, memory
 
-TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
+TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 
 
 def watcher(kind):
-    """Has ggml compute a graph node by node, and perhaps read the cache as another device does."""
+    """Has ggml compute a graph node by node, and perhaps read the cache as another device does.
+
+    A `kind` such as "kq-1" names the only node to stop at.
+    """
     library = api.llama_cpp._lib
     library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
 
     @api.ggml_backend_sched_eval_callback
     def watch(address, ask, _):
         node = ctypes.c_void_p(address)
+        if ask and "-" in kind:
+            return library.ggml_get_name(node) == kind.encode()
         is_view = library.ggml_op_desc(node) == b"PERMUTE"
         if kind == "reading" and not ask and is_view and b"cache_" in library.ggml_get_name(node):
             size = ctypes.c_size_t(library.ggml_nbytes(node))

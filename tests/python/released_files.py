@@ -57,7 +57,6 @@ def attend_both(seq, stop):
 
 
 def model_and_tokenizer(window=None):
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from tiny_models import byte_tokenizer
@@ -66,10 +65,26 @@ def model_and_tokenizer(window=None):
     shape |= {"vocab_size": 260, "num_attention_heads": 4, "num_key_value_heads": 2}
     shape |= {"sliding_window": window, "max_position_embeddings": window} if window else {}
     config = AutoConfig.for_model("mistral" if window else "llama", **shape)
-    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    return _with_noise(AutoModelForCausalLM.from_config(config)), byte_tokenizer()
+
+
+def latent_model():
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 260}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    shape |= {"kv_lora_rank": 32, "q_lora_rank": None, "qk_rope_head_dim": 16}
+    shape |= {"qk_nope_head_dim": 16, "v_head_dim": 16}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v3", **shape))
+    return _with_noise(model)
+
+
+def _with_noise(model):
+    import torch
+
     for seed, (name, weight) in enumerate(sorted(model.state_dict().items())):
         weight.copy_(torch.from_numpy(noise(seed, *weight.shape)) / 8 + ("norm" in name))
-    return model, byte_tokenizer()
+    return model.eval().requires_grad_(False)
 
 
 def next_logits(model, context):
@@ -131,10 +146,23 @@ def _write_store(folder):
     _write_rows(folder.with_suffix(".txt"), [attend_both(hit, 134) for hit in hits])
 
 
-def _write_context(folder):
+def _write_latent(folder):
+    from tightkv.transformers import TightCache
+
+    model = latent_model()
+    _write_context(folder / "context", model)
+    first_logits(model, TightCache(model, store=folder / "store", recent=0))
+    first_logits(model, cache := TightCache(model, budget=40, recent=8, format="int4"))
+    cache.save(folder / "budget.safetensors")
+    (folder / "budget.pickle").write_bytes(pickle.dumps(cache))
+    _write_rows(folder / "budget.pickle.txt", [first_logits(model, cache, 120)])
+
+
+def _write_context(folder, model=None):
     from tightkv.transformers import Context
 
-    model, tokenizer = model_and_tokenizer()
+    usual, tokenizer = model_and_tokenizer()
+    model = model or usual
     context = Context(model, tokenizer, TEXT, store=folder / "store", **CONTEXT_OPTIONS)
     context.save(folder / "context.safetensors")
     answer = context.ask(QUESTION, 3).encode()
@@ -179,4 +207,5 @@ if __name__ == "__main__":
         _write_store(target / "windowed_store")
     else:
         _write_version_2(target)
+        _write_latent(target / "latent")
     _write_context(target / "context")

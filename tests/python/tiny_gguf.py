@@ -1,6 +1,7 @@
 """Tiny GGUF models with seeded random weights, one for each kind of cache in llama.cpp."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import gguf
 import numpy as np
@@ -197,6 +198,23 @@ def gemma4(model, per_layer=0):
         model.gemma_norms(layer)
 
 
+def gemma4_two_sizes(model):
+    """As in the large models, a layer that sees everything has fewer and wider heads."""
+    model.writer.add_sliding_window(WINDOW)
+    model.writer.add_sliding_window_pattern([True, False] * 2)
+    model.writer.add_embedding_length_per_layer_input(0)
+    model.writer.add_key_length_swa(HEAD_DIM)
+    model.writer.add_value_length_swa(HEAD_DIM)
+    model.writer.add_rope_dimension_count_swa(HEAD_DIM)
+    model.constant("rope_freqs.weight", HEAD_DIM)
+    shapes = [(4, HEAD_DIM), (1, 2 * HEAD_DIM)] * 2
+    layers = model.start(4, kv_heads=[4, 1] * 2, key=2 * HEAD_DIM, value=2 * HEAD_DIM)
+    for layer, (model.kv_heads, model.head_dim) in zip(layers, shapes, strict=True):
+        model.attention(layer, query_norm=SHARPNESS / np.sqrt(model.head_dim))
+        model.feed_forward(layer)
+        model.gemma_norms(layer)
+
+
 def gemma4_per_layer(model):
     """Each layer also has an embedding of its own, as in Gemma 4's small models."""
     size, layers = 32, 6
@@ -291,27 +309,48 @@ def mpt(model):
         model.feed_forward(layer, gated=False)
 
 
-def deepseek2(model):
+def deepseek2(model, layers=2, query_rank=0):
     """Latent attention: the values are a part of the keys."""
     rank, rotary = 64, 32
-    model.writer.add_leading_dense_block_count(2)
-    model.writer.add_q_lora_rank(0)
+    model.writer.add_leading_dense_block_count(layers)
+    model.writer.add_q_lora_rank(query_rank)
     model.writer.add_kv_lora_rank(rank)
     model.writer.add_key_length_mla(HEAD_DIM + rotary)
     model.writer.add_value_length_mla(HEAD_DIM)
     model.writer.add_rope_dimension_count(rotary)
     model.writer.add_expert_feed_forward_length(HIDDEN)
     model.writer.add_expert_shared_count(0)
-    for layer in model.start(2, kv_heads=1, key=rank + rotary, value=rank):
+    for layer in model.start(layers, kv_heads=1, key=rank + rotary, value=rank):
         model.norms(layer + "attn_norm")
         model.constant(layer + "attn_kv_a_norm.weight", rank)
         queries = model.heads * (HEAD_DIM + rotary)
-        model.random(layer + "attn_q.weight", queries, model.width, gain=SHARPNESS)
+        if query_rank:
+            model.random(layer + "attn_q_a.weight", query_rank, model.width)
+            model.constant(layer + "attn_q_a_norm.weight", query_rank)
+            model.random(layer + "attn_q_b.weight", queries, query_rank, gain=SHARPNESS)
+        else:
+            model.random(layer + "attn_q.weight", queries, model.width, gain=SHARPNESS)
         model.random(layer + "attn_kv_a_mqa.weight", rank + rotary, model.width)
         model.random(layer + "attn_k_b.weight", model.heads, rank, HEAD_DIM)
         model.random(layer + "attn_v_b.weight", model.heads, HEAD_DIM, rank)
         model.random(layer + "attn_output.weight", model.width, model.heads * HEAD_DIM)
         model.feed_forward(layer)
+
+
+def deepseek32(model):
+    """Latent attention, through a mask that an indexer computes."""
+    rank, size, heads = 32, 64, 2
+    deepseek2(model, query_rank=rank)
+    model.writer.add_indexer_head_count(heads)
+    model.writer.add_indexer_key_length(size)
+    model.writer.add_indexer_top_k(64)
+    model.writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    for layer in "blk.0.", "blk.1.":
+        model.constant(layer + "indexer.k_norm.weight", size)
+        model.constant(layer + "indexer.k_norm.bias", size, 0)
+        model.random(layer + "indexer.proj.weight", heads, model.width)
+        model.random(layer + "indexer.attn_k.weight", size, model.width)
+        model.random(layer + "indexer.attn_q_b.weight", heads * size, rank)
 
 
 MODELS = {
@@ -333,6 +372,10 @@ MODELS = {
     "qwen35": ("qwen35", qwen35),
     "mpt": ("mpt", mpt),
     "deepseek2": ("deepseek2", deepseek2),
+    "deepseek2-one-layer": ("deepseek2", partial(deepseek2, layers=1)),
+    "deepseek2-deep": ("deepseek2", partial(deepseek2, layers=8)),
+    "deepseek32": ("deepseek32", deepseek32),
+    "gemma4-two-sizes": ("gemma4", gemma4_two_sizes),
 }
 
 

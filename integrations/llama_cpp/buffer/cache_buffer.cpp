@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "cache/host_options.h"
 #include "common/errors.h"
 #include "formats/format.h"
 #include "plugin/messages.h"
@@ -42,12 +41,12 @@ CacheBuffer::CacheBuffer(const ggml::Host& host) : host_(host), type_{.owner = t
   ggml::kBufferTypeName(type()) = name_of;
   host.layout.is_host(type()) = [](ggml::BufferType* own) { return of(own)->stock_.load(); };
   try {
-    settings_ = detail::host_options().cache;
+    asked_ = detail::host_options();
   } catch (const std::invalid_argument& refusal) {
     refusal_ = refusal.what();
     stock_ = true;
   }
-  settings_.parallel_for = team.parallel_for();
+  asked_.cache.parallel_for = team.parallel_for();
 }
 
 /// Ollama takes a buffer for a GPU's unless its name starts with "CPU".
@@ -78,9 +77,11 @@ void CacheBuffer::adopt(ggml::Tensor& tensor) {
   const std::optional<Part> part = part_named(tensor.name.data());
   if (!part) return;
   tensor.extra = &(members_[part->layer][part->side] = {this, &tensor, *part});
-  if (tensor.type == ggml::kFloat16) return;
-  refuse(Unservable(detail::message("its type is ", host_.type_name(tensor.type)),
-                    "leave out -ctk and -ctv, and choose a format with TIGHTKV_FORMAT"));
+  try {
+    types_[part->side] = cache_type(host_, tensor.type);
+  } catch (const Unservable& refusal) {
+    refuse(refusal);
+  }
 }
 
 CellCache* CacheBuffer::cache() {
@@ -88,42 +89,67 @@ CellCache* CacheBuffer::cache() {
   return cache_if_started();
 }
 
+Rows CacheBuffer::rows_of(const ggml::Tensor& tensor, Side side) const {
+  Rows rows{static_cast<std::byte*>(tensor.data), tensor.nb[1], types_[side].blocks,
+            types_[side].blocks};
+  const LayerOptions& layer = settings_.layers.front();
+  const Format format = side == kKeys ? layer.format : layer.value_format.value_or(layer.format);
+  // A group's marks are in both of its sides, so float16 beside a quantized side has none either.
+  if (!rows.blocks && types_[1 - side].blocks && format != Format::kExact)
+    rows.grid = cache_type(host_, ggml::kQ8_0).blocks;
+  if (rows.grid && format > Format::kInt8) rows.grid = rows.grid->kept_whole();
+  return rows;
+}
+
 void CacheBuffer::start() {
+  if (members_.empty()) throw std::bad_alloc();  // Only that stops a tensor from being adopted.
+  const bool latent = is_latent();
+  settings_ = asked_.cache_within(types_[kKeys].limit, types_[latent ? kKeys : kValues].limit);
+  if (LayerOptions& layer = settings_.layers.front(); latent)
+    layer.value_format = layer.format =
+        detail::finer(layer.format, layer.value_format.value_or(layer.format));
   std::vector<LayerRows> layers;
-  const ggml::Tensor* first = nullptr;
+  const ggml::Tensor* first = members_.begin()->second[kKeys].tensor;
   for (auto& [number, sides] : members_) {
     LayerRows& rows = layers.emplace_back();
-    for (Member& member : sides) {
-      const ggml::Tensor* tensor = member.tensor;
-      if (tensor == nullptr) {
-        refuse(Unservable("they use latent attention, which stores no values",
-                          "use a model with ordinary attention"));
+    for (const Side side : {kKeys, kValues}) {
+      const ggml::Tensor* tensor = sides[side].tensor;
+      const ggml::Tensor* like = members_.begin()->second[side].tensor;
+      sides[side].part = {static_cast<int>(layers.size()) - 1, side};
+      if (side == kValues && latent && tensor == nullptr) continue;
+      if (first == nullptr || tensor == nullptr || like == nullptr || tensor->type != like->type ||
+          tensor->ne[1] != first->ne[1] || tensor->ne[2] != first->ne[2] || tensor->ne[3] != 1) {
+        refuse(Unservable("they differ in kind or in length"));
         continue;
       }
-      first = first != nullptr ? first : tensor;
-      if (tensor->ne[1] != first->ne[1] || tensor->ne[2] != first->ne[2] || tensor->ne[3] != 1) {
-        refuse(Unservable("they differ in length"));
-      }
-      member.part.layer = static_cast<int>(layers.size()) - 1;
-      rows[member.part.side] = {static_cast<std::byte*>(tensor->data), tensor->nb[1]};
+      rows[side] = rows_of(*tensor, side);
     }
   }
   if (!refusal_.empty()) return leave(refusal_);
-  if (first == nullptr) throw std::bad_alloc();  // Only that stops a tensor from being adopted.
   cache_.emplace(std::move(layers), static_cast<int>(first->ne[2]), static_cast<Cell>(first->ne[1]),
                  settings_);
 }
 
+/// A line for each cause. The layers that have none of their own get `why_the_rest`, if any.
+void CacheBuffer::announce_leaving(std::string_view why_the_rest) const {
+  std::map<std::string_view, std::vector<int>> by_cause;
+  for (const auto& [number, sides] : members_) {
+    const std::string_view own = batches.refusal_of(sides[kKeys].part.layer);
+    if (!own.empty() && token_bytes_ != 0) continue;  // That was said with the others' line.
+    by_cause[own.empty() ? why_the_rest : own].push_back(number);
+  }
+  by_cause.erase("");
+  for (const auto& [why, numbers] : by_cause)
+    report({"leaving ", describe_layers(numbers), " to llama.cpp's own cache, because ", why});
+}
+
 void CacheBuffer::leave(std::string_view why) {
-  std::vector<int> numbers;
-  for (const auto& [number, sides] : members_) numbers.push_back(number);
-  const std::string layers = describe_layers(numbers);
   if (cache_) cache_->expose();
   cache_.reset();
   stock_ = left_ = true;
   status_.serve({}, {});
   detail::system::prefer_huge_pages(memory_.data(), memory_.size(), true);
-  report({"leaving ", layers, " to llama.cpp's own cache, because ", why});
+  announce_leaving(why);
 }
 
 void CacheBuffer::clear(std::byte value) noexcept {
@@ -141,8 +167,12 @@ void CacheBuffer::announce_layers(const CellCache& cache) {
   for (const auto& [number, sides] : members_) {
     if (!cache.serves(sides[kKeys].part.layer)) continue;
     numbers.push_back(number);
-    token_bytes += sides[kKeys].tensor->nb[1] + sides[kValues].tensor->nb[1];
+    for (const Side side : {kKeys, kValues}) {
+      const Part part{cache.paged_layer(sides[kKeys].part.layer), side};
+      token_bytes += sizeof(std::uint16_t) * row_size(cache.pages()->cache(), part);
+    }
   }
+  announce_leaving("");
   report({"serving ", describe_layers(numbers), " of llama.cpp's cache in ",
           describe(settings_.layers.front())});
   status_.serve(std::move(numbers), settings_.layers.front());
@@ -165,7 +195,7 @@ void CacheBuffer::announce() noexcept try {
          "llama.cpp; use another model file"});
   }
   const std::int64_t tokens = cache_->cells().tokens();
-  status_.update({tokens, static_cast<std::int64_t>(cache_->pages()->cache().stats().bytes),
+  status_.update({tokens, static_cast<std::int64_t>(cache_->bytes()),
                   tokens * static_cast<std::int64_t>(token_bytes_), restored.tokens});
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   // The next call says it.

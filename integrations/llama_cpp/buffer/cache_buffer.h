@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "buffer/cache_types.h"
+#include "cache/host_options.h"
 #include "cells/cell_cache.h"
 #include "graph/batch_follower.h"
 #include "graph/team.h"
@@ -44,12 +46,17 @@ class CacheBuffer {
   [[nodiscard]] std::byte* base() const { return memory_.data(); }
   void adopt(ggml::Tensor& tensor);
 
+  /// Whether its layers have no tensors of values.
+  [[nodiscard]] bool is_latent() const {
+    return members_.begin()->second[kValues].tensor == nullptr;
+  }
+
   /// Null once the cache has been left to llama.cpp. No tensor is adopted after the first call.
   CellCache* cache();
   /// The same, but also null before that call.
   [[nodiscard]] CellCache* cache_if_started() { return cache_ ? &*cache_ : nullptr; }
 
-  /// Puts every token back, for good, and says why. If that throws, nothing has changed.
+  /// Puts every token back, for good, and says why. If they cannot be, nothing has changed.
   void leave(std::string_view why);
 
   void clear(std::byte value) noexcept;
@@ -73,11 +80,15 @@ class CacheBuffer {
   void refuse(const Unservable& refusal);
   void start();
   void announce_layers(const CellCache& cache);
+  void announce_leaving(std::string_view why_the_rest) const;
+  [[nodiscard]] Rows rows_of(const ggml::Tensor& tensor, Side side) const;
 
   const ggml::Host& host_;
   Type type_;
   detail::system::Mapping memory_;
   std::map<int, std::array<Member, 2>> members_;  // By the model's layer, and by Side.
+  detail::HostOptions asked_;
+  std::array<CacheType, 2> types_;  // By Side.
   CacheOptions settings_;
   std::string refusal_;  // One that is known before the first graph.
   std::optional<CellCache> cache_;

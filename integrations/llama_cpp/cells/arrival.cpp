@@ -11,9 +11,7 @@ constexpr std::size_t kRowsAhead = 6;
 /// For rows that have no label.
 detail::Precision precision_for(Origin origin, const Labels& labels) {
   if (origin == Origin::kComputed) return detail::Precision::kFormat;
-  // Where no save can say that they have had their 8 bits, every restore would round them again.
-  return origin == Origin::kRestored && labels.set_aside() != 0 ? detail::Precision::kEightBits
-                                                                : detail::Precision::kFloats;
+  return origin == Origin::kRestored ? labels.unlabelled_precision() : detail::Precision::kFloats;
 }
 
 }  // namespace
@@ -35,7 +33,8 @@ Arrival::Arrival(const Cache& cache, const Labels& labels, const CellTable& tabl
     if (origin == Origin::kRestored) {
       label = labels.decode(bits[number]);
       ++restored_.tokens;
-      if (!label) ++restored_.unlabelled;
+      if (!label && labels.unlabelled_precision() != detail::Precision::kFormat)
+        ++restored_.unlabelled;
     }
     const Cell cell = cells[number];
     members_.push_back(label ? Member{label->strand, label->index, number, cell, label->token}
@@ -81,6 +80,7 @@ void Arrival::commit(CellTable& table, Strands& strands, Restored& restored) noe
       const bool finite = group.importer.finite(index) && !table[member.cell].not_finite;
       strand->entries.push_back({member.cell, table.fill(member.cell, member.token).stamp});
       table.set_home(member.cell, &*strand, index);
+      if (restored_.tokens != 0) table.set_restored(member.cell);
       if (!finite) table.set_not_finite(member.cell);
     }
     ++strand;

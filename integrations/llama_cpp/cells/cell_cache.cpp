@@ -12,56 +12,74 @@ CellCache::CellCache(std::vector<LayerRows> tensors, int streams, Cell cells_per
       settings_(std::move(settings)),
       cells_(streams, cells_per_stream),
       served_(tensors_.size(), -1),
-      first_shifted_layer_(layers()) {
-  for (const LayerRows& layer : tensors_)
-    one_row_.resize(std::max({one_row_.size(), layer[kKeys].row_bytes, layer[kValues].row_bytes}));
+      first_shifted_layer_(layers()) {}
+
+std::size_t CellCache::bytes() const {
+  return pages_ ? pages_->cache().stats().bytes + served_tensors_->remainder_bytes() : 0;
 }
 
 void CellCache::serve(const ModelDescription& model) {
   CacheOptions options = settings_;
   options.layers.clear();
   std::vector<LayerRows> tensors;
+  ModelDescription described;
   for (int layer = 0; layer < layers(); ++layer) {
-    const auto& [shape, rope] = model[layer];
+    const std::optional<LayerShape>& shape = model[layer].shape;
     served_[layer] = shape ? static_cast<int>(tensors.size()) : -1;
     if (!shape) continue;
     LayerOptions& own = options.layers.emplace_back(settings_.layers.front());
     own.kv_heads = shape->heads;
     own.head_dim = shape->key_dim;
     own.value_dim = shape->value_dim;
-    own.rope = rope;
+    own.latent = shape->latent;
+    own.rope = model[layer].rope;
     tensors.push_back(tensors_[layer]);
+    described.push_back(model[layer]);
   }
-  pages_ = std::make_unique<PagedCells>(options, tensors, cells_, restored_);
+  served_tensors_ =
+      std::make_unique<ServedTensors>(std::move(tensors), std::move(described), cells_, settings_);
+  pages_ = std::make_unique<PagedCells>(options, *served_tensors_, cells_, restored_);
+}
+
+/// Calls `visit(tensor, offset, bytes)` for all of the served tensors that may hold a token.
+template <class Visit>
+void CellCache::for_each_used_range(const Visit& visit) const {
+  for (int layer = 0; layer < layers(); ++layer) {
+    for (int stream = 0; serves(layer) && stream < cells_.streams(); ++stream) {
+      const Cell first = cells_.begin_of(stream);
+      const std::size_t used = cells_.end_of(stream) - first;
+      const LayerShape& shape = *description_of(layer).shape;  // NOLINT(*-optional-access)
+      for (const Part part : {Part{layer, kKeys}, Part{layer, kValues}}) {
+        const std::size_t row = rows(part).row_bytes;
+        const bool by_channel = part.side == kValues && shape.by_channel;
+        if (used * row != 0)
+          visit(part, first * row, (by_channel ? cells_.cells_per_stream() : used) * row);
+      }
+    }
+  }
 }
 
 /// The pages lie where the rows must go, so those wait elsewhere meanwhile.
 void CellCache::leave_pages() {
   struct Range {
-    Part part;
-    Cell first;
-    Cell stop;
+    std::byte* home;
     std::size_t offset;
+    std::size_t size;
   };
   std::vector<Range> ranges;
   std::size_t bytes = 0;
-  for (int layer = 0; layer < layers(); ++layer) {
-    for (int stream = 0; serves(layer) && stream < cells_.streams(); ++stream) {
-      for (const Part part : {Part{layer, kKeys}, Part{layer, kValues}}) {
-        const Range& range =
-            ranges.emplace_back(Range{part, cells_.begin_of(stream), cells_.end_of(stream), bytes});
-        bytes += (range.stop - range.first) * rows(part).row_bytes;
-      }
-    }
-  }
+  for_each_used_range([&](Part part, std::size_t offset, std::size_t size) {
+    ranges.push_back({rows(part).data + offset, std::exchange(bytes, bytes + size), size});
+  });
   const detail::system::Mapping waiting(bytes + 1, false);
-  for (const auto& [part, first, stop, offset] : ranges) {
-    pages_->read(paged(part), first, stop, Reading::kToCompute, waiting.data() + offset);
-  }
+  auto next = ranges.begin();
+  for_each_used_range([&](Part part, std::size_t offset, std::size_t size) {
+    read(part, offset, {waiting.data() + next++->offset, size}, Reading::kToCompute);
+  });
   pages_.reset();
-  for (const auto& [part, first, stop, offset] : ranges) {
-    const std::size_t size = (stop - first) * rows(part).row_bytes;
-    std::memcpy(rows(part).of(first), waiting.data() + offset, size);
+  served_tensors_.reset();
+  for (const auto& [home, offset, size] : ranges) {
+    std::memcpy(home, waiting.data() + offset, size);
     detail::system::discard(waiting.data() + offset, size);
   }
 }
@@ -85,6 +103,11 @@ void CellCache::begin_batch(std::span<const NewToken> tokens) {
   }
 }
 
+void CellCache::drop_unused(Cell first, Cell stop) noexcept {
+  if (pages_) served_tensors_->forget(first, stop);
+  cells_.forget(first, stop);
+}
+
 CellCache::Cells CellCache::cells_at(Part part, std::size_t offset, std::size_t bytes) const {
   const std::size_t row = rows(part).row_bytes;
   return {static_cast<Cell>(offset / row), static_cast<Cell>(detail::ceil_div(offset + bytes, row)),
@@ -93,28 +116,15 @@ CellCache::Cells CellCache::cells_at(Part part, std::size_t offset, std::size_t 
 
 bool CellCache::read(Part part, std::size_t offset, std::span<std::byte> out,
                      Reading reading) noexcept {
-  if (!serves(part.layer)) {
-    std::copy_n(rows(part).data + offset, out.size(), out.data());
-    return true;
-  }
-  const auto [first, stop, whole] = cells_at(part, offset, out.size());
-  if (whole) return pages_->read(paged(part), first, stop, reading, out.data());
-  bool found = true;
-  const std::size_t row = rows(part).row_bytes;
-  for (Cell cell = first; cell < stop; ++cell) {
-    found = pages_->read(paged(part), cell, cell + 1, reading, one_row_.data()) && found;
-    const std::size_t skipped = cell == first ? offset % row : 0;
-    const std::size_t taken = std::min(row - skipped, out.size());
-    std::copy_n(one_row_.data() + skipped, taken, out.data());
-    out = out.subspan(taken);
-  }
-  return found;
+  if (serves(part.layer)) return served_tensors_->read(*pages_, paged(part), offset, out, reading);
+  std::copy_n(rows(part).data + offset, out.size(), out.data());
+  return true;
 }
 
 void CellCache::write(Part part, std::size_t offset, std::span<const std::byte> bytes) {
   const auto [first, stop, whole] = cells_at(part, offset, bytes.size());
   if (serves(part.layer)) {
-    if (whole && pages_->restore(paged(part), first, stop, bytes.data())) return;
+    if (served_tensors_->restore(*pages_, paged(part), offset, bytes)) return;
     expose();
   }
   std::copy(bytes.begin(), bytes.end(), rows(part).data + offset);
@@ -123,6 +133,11 @@ void CellCache::write(Part part, std::size_t offset, std::span<const std::byte> 
 
 void CellCache::memset(Part part, std::size_t offset, std::size_t bytes, std::byte value) {
   const auto [first, stop, whole] = cells_at(part, offset, bytes);
+  // Values may lie by channel, and are never zeroed without their keys.
+  if (value == std::byte{} && part.side == kValues) {
+    if (!serves(part.layer)) detail::system::zero(rows(part).data + offset, bytes);
+    return;
+  }
   if (whole && value == std::byte{}) return zero(part, first, stop);
   if (serves(part.layer)) expose();
   std::fill_n(rows(part).data + offset, bytes, value);
@@ -138,7 +153,8 @@ void CellCache::note_rows_written(Part part, Cell first, Cell stop) {
       CellState& state = cells_.fill(cell, {});
       state.origin = Origin::kRestored;
       state.index = restores_;
-    } else if (cells_[cell].stamp != kEmpty && cells_[cell].origin == Origin::kComputed) {
+    } else if (part.side == kKeys && cells_[cell].stamp != kEmpty &&
+               cells_[cell].origin == Origin::kComputed) {
       cells_.edit(cell).origin = Origin::kExposed;
     }
   }
@@ -146,6 +162,7 @@ void CellCache::note_rows_written(Part part, Cell first, Cell stop) {
 
 void CellCache::zero(Part part, Cell first, Cell stop) noexcept {
   if (serves(part.layer)) return pages_->forget(first, stop);
+  if (rows(part).row_bytes == 0) return;
   detail::system::zero(rows(part).of(first), (stop - first) * rows(part).row_bytes);
   if (!pages_) cells_.forget(first, stop);
 }
@@ -174,7 +191,8 @@ std::optional<KeyShift> CellCache::prepare_shift(std::vector<LayerShift> layers,
   return pages_->prepare_shift(layers, by_cell);
 }
 
-void CellCache::note_shift(std::span<const std::int32_t> by_cell, int first_layer) noexcept {
+void CellCache::note_shift(std::span<const std::int32_t> by_cell, int first_layer,
+                           bool stretches) noexcept {
   // Another device may cut a shift into pieces, of which only one counts.
   first_shifted_layer_ = std::min(first_shifted_layer_, first_layer);
   if (first_layer != first_shifted_layer_) return;
@@ -185,6 +203,7 @@ void CellCache::note_shift(std::span<const std::int32_t> by_cell, int first_laye
       state.token.position = std::in_range<std::int32_t>(position) && position >= 0
                                  ? static_cast<std::int32_t>(position)
                                  : -1;
+    state.moved = state.moved || stretches || by_cell[cell] != 0;
     state.unshifted = false;
   });
 }

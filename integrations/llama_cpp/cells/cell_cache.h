@@ -10,7 +10,7 @@
 
 namespace tightkv::llama {
 
-/// Stands in for a table of float16 cells that is written by rows and attended through masks. It
+/// Stands in for a table of cells that is written by rows and attended through masks. It
 /// knows nothing of ggml, and is not thread-safe.
 ///
 /// Until a graph has described the model, the tokens stay in llama.cpp's own tensors, where ggml
@@ -30,6 +30,12 @@ class CellCache {
   [[nodiscard]] bool serves(int layer) const { return pages_ && served_[layer] >= 0; }
   /// The number that `pages()` gives to a layer that it serves.
   [[nodiscard]] int paged_layer(int layer) const { return served_[layer]; }
+  [[nodiscard]] const LayerDescription& description_of(int layer) const {
+    return served_tensors_->layer(served_[layer]);
+  }
+
+  /// All that the layers which are served hold.
+  [[nodiscard]] std::size_t bytes() const;
 
   /// Moves the tokens of the layers that have a shape into pages. Throws Unservable.
   void serve(const ModelDescription& model);
@@ -42,7 +48,7 @@ class CellCache {
   void begin_batch(std::span<const NewToken> tokens);
 
   /// The cells [first, stop) are known to be unused. It may come in the midst of a batch.
-  void drop_unused(Cell first, Cell stop) noexcept { cells_.forget(first, stop); }
+  void drop_unused(Cell first, Cell stop) noexcept;
 
   /// As for PagedCells, from a byte `offset` in the part's tensor. A write that is no restore of
   /// whole rows exposes the cache.
@@ -60,8 +66,9 @@ class CellCache {
   std::optional<KeyShift> prepare_shift(std::vector<LayerShift> layers,
                                         std::span<const std::int32_t> by_cell);
   /// llama.cpp has moved the tokens by `by_cell`, whose keys have followed in `first_layer` and
-  /// others.
-  void note_shift(std::span<const std::int32_t> by_cell, int first_layer) noexcept;
+  /// others. One that `stretches` has changed the keys of all the tokens.
+  void note_shift(std::span<const std::int32_t> by_cell, int first_layer,
+                  bool stretches = false) noexcept;
   /// They have not. With no `by_cell`, any token may have moved.
   void note_failed_shift(std::span<const std::int32_t> by_cell) noexcept;
 
@@ -76,6 +83,8 @@ class CellCache {
   [[nodiscard]] const Rows& rows(Part part) const { return tensors_[part.layer][part.side]; }
   [[nodiscard]] Part paged(Part part) const { return {served_[part.layer], part.side}; }
   [[nodiscard]] Cells cells_at(Part part, std::size_t offset, std::size_t bytes) const;
+  template <class Visit>
+  void for_each_used_range(const Visit& visit) const;
   void leave_pages();
   void zero(Part part, Cell first, Cell stop) noexcept;
   void note_rows_written(Part part, Cell first, Cell stop);
@@ -85,8 +94,8 @@ class CellCache {
   CellTable cells_;
   Restored restored_;
   std::vector<int> served_;  // By layer; -1 for one that is not.
+  std::unique_ptr<ServedTensors> served_tensors_;
   std::unique_ptr<PagedCells> pages_;
-  std::vector<std::byte> one_row_;
   std::int32_t restores_ = 0;  // Into the tensors.
   bool restore_begun_ = false;
   int first_shifted_layer_;

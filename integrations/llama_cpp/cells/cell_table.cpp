@@ -37,10 +37,15 @@ void CellTable::set_not_finite(Cell cell) noexcept {
   if (!std::exchange(edit(cell).not_finite, true)) ++not_finite_;
 }
 
+void CellTable::set_restored(Cell cell) noexcept {
+  if (!std::exchange(edit(cell).restored, true)) ++restored_;
+}
+
 void CellTable::empty(Cell cell) noexcept {
   if ((*this)[cell].stamp == kEmpty) return;
   set_home(cell, nullptr, 0);
   if (edit(cell).not_finite) --not_finite_;
+  if (edit(cell).restored) --restored_;
   edit(cell) = {};
   --tokens_;
   ++forgotten_;
@@ -63,6 +68,7 @@ void CellTable::copy_stream(int from, int to) {
     fill(cell + offset, source.token) = source;
     edit(cell + offset).home = nullptr;
     if (source.not_finite) ++not_finite_;
+    if (source.restored) ++restored_;
   }
 }
 

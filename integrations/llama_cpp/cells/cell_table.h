@@ -25,6 +25,8 @@ struct CellState {
   Origin origin = Origin::kComputed;
   bool not_finite = false;  // The pages hold zeros for a row of it, and what sees it must be NaN.
   bool unshifted = false;   // llama.cpp has moved it, and the shift of its keys has failed so far.
+  bool restored = false;    // Its pages were made from a saved state.
+  bool moved = false;       // A shift has changed its keys since they came.
 };
 
 /// Which token each cell holds. Cells that have never been used cost no memory and no time.
@@ -42,6 +44,7 @@ class CellTable {
 
   [[nodiscard]] std::int64_t tokens() const { return tokens_; }
   [[nodiscard]] std::int64_t tokens_forgotten() const { return forgotten_; }
+  [[nodiscard]] std::int64_t restored() const { return restored_; }
   [[nodiscard]] bool all_finite() const { return not_finite_ == 0; }
 
   [[nodiscard]] const CellState& operator[](Cell cell) const {
@@ -69,13 +72,14 @@ class CellTable {
   /// Gives the cell a new token, with no home.
   CellState& fill(Cell cell, Token token) noexcept;
 
-  /// For a cell that holds a token. Its stamp, home and finiteness change by the other calls.
+  /// For a cell that holds a token. What is counted changes by the other calls.
   CellState& edit(Cell cell) noexcept {
     return (*chunks_[cell >> kChunkBits])[cell & (kChunkCells - 1)];
   }
 
   void set_home(Cell cell, Strand* home, std::int32_t index) noexcept;
   void set_not_finite(Cell cell) noexcept;
+  void set_restored(Cell cell) noexcept;
   void forget(Cell first, Cell stop) noexcept;
 
   /// Gives an empty stream the tokens of another, with their stamps and no homes.
@@ -96,6 +100,7 @@ class CellTable {
   std::int64_t tokens_ = 0;
   std::int64_t forgotten_ = 0;
   std::int64_t not_finite_ = 0;
+  std::int64_t restored_ = 0;
 };
 
 }  // namespace tightkv::llama

@@ -22,9 +22,9 @@ std::uint64_t mixed(std::uint64_t x) {
 
 }  // namespace
 
-Labels::Labels(const Cache& cache) {
+Labels::Labels(const Cache& cache, bool carried) : carried_(carried) {
   const LayerOptions& layer = cache.options().layers.front();
-  if (layer.format == Format::kExact && layer.value_format == Format::kExact) return;
+  if (!carried || (layer.format == Format::kExact && layer.value_format == Format::kExact)) return;
   const std::vector<Part> parts = parts_of(cache);
   int heads = 0;
   for (const Part part : parts) heads += heads_of(cache, part);
@@ -43,6 +43,12 @@ Labels::Labels(const Cache& cache) {
                                       detail::kMarkChannels + i % nibbles_per_head * 4});
     }
   }
+}
+
+detail::Precision Labels::unlabelled_precision() const {
+  if (!carried_) return detail::Precision::kFormat;
+  // Where no save can say that they have had their 8 bits, every restore would round them again.
+  return set_aside_ != 0 ? detail::Precision::kEightBits : detail::Precision::kFloats;
 }
 
 Labels::Bits Labels::encode(const Label& label) const {

@@ -22,7 +22,11 @@ class Labels {
  public:
   using Bits = std::array<std::uint64_t, 2>;
 
-  explicit Labels(const Cache& cache);
+  /// Rows that are not `carried` as float16 get no marks, and have remainders in their stead.
+  Labels(const Cache& cache, bool carried);
+
+  /// How far the restored rows that have no label may be rounded.
+  [[nodiscard]] detail::Precision unlabelled_precision() const;
 
   /// How many channels of each head carry no record. 0 if rows get neither marks nor labels.
   [[nodiscard]] int set_aside() const { return set_aside_; }
@@ -50,6 +54,7 @@ class Labels {
 
   [[nodiscard]] Bits encode(const Label& label) const;
 
+  bool carried_;
   int set_aside_ = 0;
   std::vector<std::vector<Place>> places_;  // By part.
 };

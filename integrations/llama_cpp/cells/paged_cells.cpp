@@ -17,7 +17,9 @@ constexpr std::uint16_t kHalfNaN = 0x7e00;
 std::vector<std::span<std::byte>> ranges_of(const std::vector<LayerRows>& tensors, Cell cells) {
   std::vector<std::span<std::byte>> ranges;
   for (const LayerRows& layer : tensors) {
-    for (const Rows& rows : layer) ranges.emplace_back(rows.data, rows.of(cells));
+    for (const Rows& rows : layer) {
+      if (rows.row_bytes != 0) ranges.emplace_back(rows.data, rows.of(cells));
+    }
   }
   std::sort(ranges.begin(), ranges.end(), [](auto a, auto b) { return a.data() < b.data(); });
   return ranges;
@@ -35,23 +37,24 @@ Cache cache_in(Slabs& slabs, CacheOptions options) {
 
 }  // namespace
 
-PagedCells::PagedCells(const CacheOptions& options, const std::vector<LayerRows>& tensors,
-                       CellTable& cells, Restored& restored)
-    : cells_(cells),
+PagedCells::PagedCells(const CacheOptions& options, ServedTensors& tensors, CellTable& cells,
+                       Restored& restored)
+    : tensors_(tensors),
+      cells_(cells),
       restored_(restored),
-      slabs_(ranges_of(tensors, cells.size())),
+      slabs_(ranges_of(tensors.tensors(), cells.size())),
       cache_(cache_in(slabs_, options)),
       strands_(cache_, cells),
-      labels_(cache_),
+      labels_(cache_, tensors.carry_marks()),
       reader_(cache_, cells, strands_, labels_),
       staging_(cache_),
       excerpts_(cache_) {
   detail::allow_discarding(cache_);
-  take_tokens(tensors);
+  take_tokens();
   slabs_.take_ranges();
 }
 
-void PagedCells::take_tokens(const std::vector<LayerRows>& tensors) {
+void PagedCells::take_tokens() {
   std::map<std::tuple<int, Origin, std::int32_t>, std::vector<Cell>>
       groups;  // By stream, origin and restore.
   cells_.for_each_token([&](Cell cell) {
@@ -65,13 +68,26 @@ void PagedCells::take_tokens(const std::vector<LayerRows>& tensors) {
     const std::vector<Cell>& cells = group;
     std::sort(group.begin(), group.end(),
               [&](Cell a, Cell b) { return cells_[a].stamp < cells_[b].stamp; });
-    const Arrival::RowOf row_of = [&](Part part, std::size_t number) {
-      return reinterpret_cast<const std::uint16_t*>(
-          tensors[part.layer][part.side].of(cells[number]));
+    std::vector<detail::system::Mapping> gathered(parts_of(cache_).size());
+    const Arrival::RowOf row_of = [&](Part part, std::size_t number) -> const std::uint16_t* {
+      if (tensors_.is_plain(part)) {
+        return reinterpret_cast<const std::uint16_t*>(
+            tensors_.tensors()[part.layer][part.side].of(cells[number]));
+      }
+      detail::system::Mapping& rows = gathered[number_of(cache_, part)];
+      const std::size_t size = row_size(cache_, part);
+      if (rows.size() == 0) {
+        rows = {sizeof(std::uint16_t) * size * cells.size(), false};
+        tensors_.gather(part, cells, reinterpret_cast<std::uint16_t*>(rows.data()));
+      }
+      return reinterpret_cast<const std::uint16_t*>(rows.data()) + number * size;
     };
     Arrival& arrival =
         arrivals.emplace_back(cache_, labels_, cells_, cells, std::get<Origin>(key), row_of);
-    for (const Part part : parts_of(cache_)) arrival.add(part, row_of);
+    for (const Part part : parts_of(cache_)) {
+      arrival.add(part, row_of);
+      gathered[number_of(cache_, part)] = {};
+    }
     arrival.finish();
   }
   for (Arrival& arrival : arrivals) arrival.commit(cells_, strands_, restored_);
@@ -90,6 +106,7 @@ void PagedCells::begin_change() noexcept {
   end_batch();
   end_restore();
   restore_failed_ = saving_ = false;
+  ++changes_;
 }
 
 void PagedCells::end_restore() noexcept {
@@ -99,11 +116,42 @@ void PagedCells::end_restore() noexcept {
 
 Batch& PagedCells::begin_batch(std::span<const NewToken> tokens) {
   begin_change();
+  tensors_.rest();
   return batch_.emplace(tokens, cache_, cells_, strands_, staging_);
 }
 
-void PagedCells::stage(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted) {
-  staging_.add(part, rows, wanted);
+void PagedCells::stage(Part tensor, Tensor rows, std::span<const std::uint8_t> wanted) {
+  if (is_latent(cache_)) {
+    const Part latent{tensor.layer, kValues};
+    rows.shape[2] = dim_of(cache_, latent);
+    staging_.add(latent, rows, wanted);
+    rows.data = detail::row_of(rows, 0, 0) + rows.shape[2] * detail::size_of(rows.dtype);
+  }
+  rows.shape[2] = static_cast<std::int64_t>(row_size(cache_, tensor));  // It may be padded.
+  staging_.add(tensor, rows, wanted);
+  if (tensor.side != kKeys) return;
+  const MutableTensor keys = staging_.rows(tensor);
+  for (std::int64_t token = 0; token < keys.shape[0]; ++token)
+    hadamard(numbers_of(keys, token), tensors_.layer(tensor.layer).mixed);
+}
+
+void PagedCells::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+                        const AttendOptions& options) {
+  Batch& batch = *batch_;  // NOLINT(*-optional-access)
+  const int mixed = tensors_.layer(layer).mixed;
+  if (mixed == 0 && !is_latent(cache_)) return batch.attend(layer, mask, q, out, options);
+  detail::Scratch scratch;
+  const MutableTensor own = room_for(q.shape[0], q, scratch);
+  const std::int64_t latent = is_latent(cache_) ? dim_of(cache_, {layer, kValues}) : 0;
+  for (std::int64_t token = 0; token < q.shape[0]; ++token) {
+    for (std::int64_t head = 0; head < q.shape[1]; ++head) {
+      const auto* from = reinterpret_cast<const float*>(detail::row_of(q, token, head));
+      std::rotate_copy(from, from + latent, from + q.shape[2],
+                       reinterpret_cast<float*>(detail::row_of(own, token, head)));
+    }
+    hadamard(numbers_of(own, token), mixed);
+  }
+  batch.attend(layer, mask, read_only(own), out, options);
 }
 
 void PagedCells::end_piece() {
@@ -115,6 +163,7 @@ void PagedCells::end_piece() {
 
 void PagedCells::forget(Cell first, Cell stop) noexcept {
   begin_change();
+  tensors_.forget(first, stop);
   cells_.forget(first, stop);
   strands_.tidy(false);
 }
@@ -158,24 +207,23 @@ void PagedCells::read_staged(Part part, Cell first, Cell stop, std::uint16_t* ou
   }
 }
 
-bool PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows) {
-  if (part != Part{} && !restore_) return restore_failed_;
+void PagedCells::restore(Part part, Cell first, Cell stop, const std::byte* rows) {
+  if (part != Part{} && !restore_) return;
   try {
     if (part == Part{}) {
-      if (!restore_ || !restore_->in_first_part()) {
+      if (!restore_ || !restore_->in_first_tensor()) {
         begin_change();
         restore_.emplace(cache_, labels_, cells_);
         slabs_.keep_freed(true);
       }
       cells_.forget(first, stop);
-    } else if (restore_->in_first_part()) {
+    } else if (restore_->in_first_tensor()) {
       strands_.tidy(false);
     }
     if (Arrival* arrival = restore_->write(part, first, stop, rows)) {
       arrival->commit(cells_, strands_, restored_);
       end_restore();
     }
-    return true;
   } catch (...) {
     end_restore();
     restore_failed_ = true;
@@ -228,6 +276,7 @@ void PagedCells::append(std::span<const Cell> held, std::span<const NewToken> to
 
 void PagedCells::copy_stream(int from, int to) {
   forget(cells_.begin_of(to), cells_.begin_of(to + 1));
+  tensors_.copy_stream(from, to);
   strands_.copy_stream(from, to);
 }
 

@@ -9,16 +9,11 @@
 #include "cells/key_shift.h"
 #include "cells/restore.h"
 #include "cells/row_reader.h"
+#include "cells/served_tensors.h"
 #include "cells/slabs.h"
 #include "storage/prefix/excerpt.h"
 
 namespace tightkv::llama {
-
-/// Why rows are read.
-enum class Reading : std::uint8_t {
-  kToSave,     // They carry marks, and a token that is missing or not finite is NaN.
-  kToCompute,  // They are plain, and an empty cell is zeros.
-};
 
 /// The tokens of a table of cells, in one Cache. It stands in for some of llama.cpp's tensors, and
 /// numbers their layers from 0. Any call but those of a batch ends the batch, and so for a restore.
@@ -26,7 +21,7 @@ class PagedCells {
  public:
   /// Takes the tokens that are in the `tensors`, and then their memory. If it throws, both are as
   /// they were. `options` has no allocator.
-  PagedCells(const CacheOptions& options, const std::vector<LayerRows>& tensors, CellTable& cells,
+  PagedCells(const CacheOptions& options, ServedTensors& tensors, CellTable& cells,
              Restored& restored);
 
   [[nodiscard]] const Cache& cache() const { return cache_; }
@@ -34,7 +29,11 @@ class PagedCells {
   Batch& begin_batch(std::span<const NewToken> tokens);
   /// Null unless one is in hand.
   [[nodiscard]] Batch* batch() { return batch_ ? &*batch_ : nullptr; }
-  void stage(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted = {});
+
+  /// These take a tensor's new rows, and the queries, as llama.cpp has them. See Staging and Batch.
+  void stage(Part tensor, Tensor rows, std::span<const std::uint8_t> wanted = {});
+  void attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
+              const AttendOptions& options);
 
   /// Follows each piece of a graph, and ends the batch unless a later piece has more of it.
   void end_piece();
@@ -46,9 +45,17 @@ class PagedCells {
   /// Returns false if a save has met a cell whose token is missing.
   bool read(Part part, Cell first, Cell stop, Reading reading, std::byte* out) noexcept;
 
-  /// Returns false, and does nothing, if the write is no part of a restore. If it throws, the
-  /// restore's cells stay empty, and its other writes are ignored.
-  bool restore(Part part, Cell first, Cell stop, const std::byte* rows);
+  /// It grows whenever rows that were read may have changed.
+  [[nodiscard]] std::uint64_t changes() const { return changes_; }
+
+  /// Whether a write to the part would belong to a restore.
+  [[nodiscard]] bool takes_rows(Part part) const {
+    return part == Part{} || restore_ || restore_failed_;
+  }
+
+  /// For such a write. If it throws, the restore's cells stay empty, and its other writes are
+  /// ignored.
+  void restore(Part part, Cell first, Cell stop, const std::byte* rows);
 
   [[nodiscard]] const detail::Excerpts& excerpts() const { return excerpts_; }
 
@@ -69,12 +76,13 @@ class PagedCells {
                                         std::span<const std::int32_t> by_cell);
 
  private:
-  void take_tokens(const std::vector<LayerRows>& tensors);
+  void take_tokens();
   void end_batch() noexcept;
   void end_restore() noexcept;
   void begin_change() noexcept;
   void read_staged(Part part, Cell first, Cell stop, std::uint16_t* out) noexcept;
 
+  ServedTensors& tensors_;
   CellTable& cells_;
   Restored& restored_;
   Slabs slabs_;
@@ -88,6 +96,7 @@ class PagedCells {
   std::optional<Restore> restore_;
   bool restore_failed_ = false;
   bool saving_ = false;
+  std::uint64_t changes_ = 0;
 };
 
 }  // namespace tightkv::llama

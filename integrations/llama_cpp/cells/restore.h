@@ -16,8 +16,8 @@ class Restore {
  public:
   Restore(const Cache& cache, const Labels& labels, CellTable& table);
 
-  /// Whether a write to the first part would be more of this restore.
-  [[nodiscard]] bool in_first_part() const { return first_part_open_; }
+  /// Whether a write to the first tensor would be more of this restore.
+  [[nodiscard]] bool in_first_tensor() const { return first_tensor_open_; }
 
   /// Returns the tokens once every part is whole. After an exception it is of no more use.
   Arrival* write(Part part, Cell first, Cell stop, const std::byte* rows);
@@ -29,9 +29,11 @@ class Restore {
     bool imported = false;
   };
 
-  void extend_first_part(Cell first, Cell stop, const std::byte* rows);
-  void close_first_part(Cell first_of_next);
-  void import_whole_parts();
+  /// Those of the first tensor.
+  [[nodiscard]] std::size_t first_parts() const { return is_latent(cache_) ? 2 : 1; }
+  void extend_first_tensor(Part part, Cell first, Cell stop, const std::byte* rows);
+  void close_first_tensor(Cell first_of_next);
+  Arrival* import_whole_parts();
   [[nodiscard]] bool can_import(Part part) const;
   [[nodiscard]] std::size_t row_bytes(Part part) const {
     return sizeof(std::uint16_t) * row_size(cache_, part);
@@ -43,7 +45,7 @@ class Restore {
   std::vector<Part> parts_;
   std::vector<Incoming> incoming_;  // By part.
   std::vector<Cell> cells_;
-  bool first_part_open_ = true;
+  bool first_tensor_open_ = true;
   std::size_t parts_imported_ = 0;
   std::optional<Arrival> arrival_;
 };

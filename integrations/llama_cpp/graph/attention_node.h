@@ -5,18 +5,20 @@
 
 #include "cells/cell_cache.h"
 #include "graph/inputs.h"
+#include "graph/unfused.h"
 
 namespace tightkv::llama {
 
-/// A FLASH_ATTN_EXT node whose keys and values are one layer of a cache, in tightkv's terms.
+/// Attention whose keys and values are one layer of a cache, in tightkv's terms.
 class AttentionNode {
  public:
-  /// Throws Unservable.
+  /// From a FLASH_ATTN_EXT node, or from those that stand for one. Both throw Unservable.
   explicit AttentionNode(const ggml::Tensor& node, Wanted wanted = {});
+  AttentionNode(const ggml::Host& host, const UnfusedAttention& nodes, Wanted wanted = {});
 
   [[nodiscard]] int layer() const { return layer_; }
   [[nodiscard]] const LayerShape& shape() const { return shape_; }
-  [[nodiscard]] const ggml::Tensor* mask() const { return node_->src[ggml::kMask]; }
+  [[nodiscard]] const ggml::Tensor* mask() const { return sources_[ggml::kMask]; }
 
   /// One for each stream, or each list of cells, before any of the graph's `nodes` is computed.
   /// Throws Unservable.
@@ -26,15 +28,25 @@ class AttentionNode {
   /// llama.cpp attends up to the last cell in use, so any after it are free.
   void forget_unused_cells(CellCache& cache) const;
 
-  void attend(CellCache& cache, MaskId mask_id, int threads) const;
+  /// `out` is [streams][tokens][heads][value dim], as FLASH_ATTN_EXT's result is.
+  void attend(CellCache& cache, MaskId mask_id, int threads, float* out) const;
+  [[nodiscard]] std::size_t result_size() const {
+    return static_cast<std::size_t>(q_.shape[0] * q_.shape[1] * shape_.value_dim);
+  }
+
+  /// Copies such a result to the last node of unfused attention, which has heads outside tokens.
+  void copy_by_head(const float* from, ggml::Tensor& result) const;
 
  private:
-  const ggml::Tensor* node_;
+  using Sources = std::array<const ggml::Tensor*, ggml::kAttentionSources>;
+
+  void read(const ggml::Tensor& result, const ggml::AttentionParams& params, Wanted wanted);
+
+  Sources sources_{};
   Wanted wanted_;
   int layer_ = 0;
   LayerShape shape_;
   Tensor q_;
-  MutableTensor out_;
   AttendOptions options_;
 };
 

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
-#include "graph/attention_node.h"
-#include "graph/write_node.h"
+#include "graph/layer_nodes.h"
+#include "graph/rope_meter.h"
 
 namespace tightkv::llama {
 
@@ -17,9 +19,15 @@ namespace tightkv::llama {
 class BatchFollower {
  public:
   /// Adds what a piece shows of the model, for a cache that has no pages yet. It gives it pages if
-  /// the piece begins a batch, and either every layer or a whole batch has been seen.
-  void describe(const ggml::Host& host, CellCache& cache, std::span<const WriteNode> writes,
-                std::span<const AttentionNode> attentions);
+  /// the piece begins a batch, and either every layer or a whole batch has been seen. A layer that
+  /// cannot be served gets a refusal, and only the last such throws.
+  void describe(const ggml::Host& host, CellCache& cache, std::span<const LayerNode> nodes,
+                std::span<ggml::Tensor* const> piece);
+
+  /// Empty for a layer that has none.
+  [[nodiscard]] std::string_view refusal_of(int layer) const {
+    return layer < std::ssize(refusals_) ? refusals_[layer] : std::string_view();
+  }
 
   /// These come in the graph's order, after `start_piece`.
   void start_piece() { piece_has_begun_ = false; }
@@ -42,9 +50,12 @@ class BatchFollower {
 
  private:
   [[nodiscard]] bool begins_batch(const CellCache& cache, Part part) const;
+  void describe_node(const ggml::Host& host, CellCache& cache, const LayerNode& node,
+                     std::span<ggml::Tensor* const> piece, RopeMeter& meter);
   void begin(CellCache& cache, std::span<const std::int64_t> cells, Wanted wanted);
 
   ModelDescription model_;
+  std::vector<std::string> refusals_;  // By layer.
   std::vector<std::int64_t> cells_;
   std::vector<std::array<bool, 2>> written_;  // By layer and Side. Empty if no batch is in hand.
   std::map<const ggml::Tensor*, MaskId> masks_;

@@ -7,10 +7,10 @@
 #include <exception>
 #include <functional>
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "buffer/hooks.h"
-#include "common/errors.h"
 #include "common/executor.h"
 #include "graph/inputs.h"
 #include "graph/shift_nodes.h"
@@ -19,11 +19,15 @@
 namespace tightkv::llama {
 namespace {
 
-/// Makes a node call a function instead, for as long as this lives.
+/// Makes a node call a function instead, or do nothing, for as long as this lives.
 class Substitution {
  public:
+  Substitution(const ggml::Host& host, ggml::Tensor& node)
+      : node_(node), op_(std::exchange(node.op, host.ops.none)), params_(node.op_params) {}
+
   Substitution(const ggml::Host& host, ggml::Tensor& node, const ggml::CustomParams& params)
-      : node_(node), op_(std::exchange(node.op, host.ops.custom)), params_(node.op_params) {
+      : Substitution(host, node) {
+    node.op = host.ops.custom;
     std::memcpy(node.op_params.data(), &params, sizeof(params));
   }
 
@@ -89,7 +93,7 @@ class CacheUse {
       : host_(host), buffer_(buffer), piece_(piece), wanted_(wanted), failure_(failure) {}
 
   void add(ggml::Tensor& node) {
-    if (nodes_.empty() || nodes_.back() != &node) nodes_.push_back(&node);
+    if (touching_.empty() || touching_.back() != &node) touching_.push_back(&node);
   }
 
   void prepare() {
@@ -99,6 +103,7 @@ class CacheUse {
       if (CellCache* cache = buffer_.cache()) follow(*cache);
     } catch (const Unservable& refusal) {
       own_nodes_.clear();
+      idle_nodes_.clear();
       buffer_.leave(refusal.what());
     }
   }
@@ -111,8 +116,9 @@ class CacheUse {
       CellCache* cache = buffer_.cache();
       // The second look shows that the layers which have not attended never will.
       for (int look = 0; cache != nullptr && cache->pages() == nullptr; ++look) {
-        if (look == 2 || !is_batch()) return false;
-        describe(*cache);
+        const std::vector<LayerNode> nodes = nodes_of(*cache);
+        if (look == 2 || !is_batch(nodes)) return false;
+        buffer_.batches.describe(host_, *cache, nodes, piece_);
       }
     } catch (const Unservable& refusal) {
       buffer_.leave(refusal.what());
@@ -130,76 +136,77 @@ class CacheUse {
   }
 
  private:
-  [[nodiscard]] bool is_write(const ggml::Tensor& node) const {
-    return node.op == host_.ops.set_rows && member_of(node.src[ggml::kNewRows]) == nullptr;
+  /// ggml computes a layer that has no pages as it always does.
+  [[nodiscard]] std::vector<LayerNode> nodes_of(const CellCache& cache) const {
+    std::vector<LayerNode> nodes = layer_nodes(host_, buffer_, touching_, piece_);
+    drop_other_layers(cache, nodes);
+    return nodes;
   }
 
-  /// ggml computes a layer that has no pages as it always does.
-  void drop_nodes_of_other_layers(const CellCache& cache) {
-    if (cache.pages() == nullptr) return;
-    std::erase_if(nodes_, [&](const ggml::Tensor* node) {
-      bool served = false;
-      for_each_member(*node, [&](const CacheBuffer::Member& member) {
-        served = served || (member.owner == &buffer_ && cache.serves(member.part.layer));
-      });
-      return !served;
+  void drop_other_layers(const CellCache& cache, std::vector<LayerNode>& nodes) const {
+    std::erase_if(nodes, [&](const LayerNode& node) {
+      return cache.pages() != nullptr ? !cache.serves(node.layer)
+                                      : !buffer_.batches.refusal_of(node.layer).empty();
     });
   }
 
-  /// Whether the nodes only write and attend. Otherwise none does.
-  [[nodiscard]] bool is_batch() const {
-    const ggml::Tensor* other = nullptr;
-    bool of_a_batch = false;
-    for (const ggml::Tensor* node : nodes_) {
-      if (node->op == host_.ops.mul_mat) throw flash_attention_is_off();
-      const bool known = node->op == host_.ops.attention || is_write(*node);
-      of_a_batch = of_a_batch || known;
-      if (!known) other = node;
-    }
-    if (other != nullptr && of_a_batch)
-      throw Unservable(detail::message("the model applies ", host_.op_name(other->op), " to them"));
-    return other == nullptr;
-  }
-
   void follow(CellCache& cache) {
-    drop_nodes_of_other_layers(cache);
-    if (is_batch()) return follow_batch(cache);
-    if (cache.pages() != nullptr) shift_ = ShiftNodes::prepare(host_, cache, nodes_);
-    if (!shift_) return cache.expose();
-    for (ggml::Tensor* node : nodes_) stand_in(*node, [](int) {});
-  }
-
-  void follow_batch(CellCache& cache) {
-    BatchFollower& batches = buffer_.batches;
-    if (cache.pages() == nullptr) describe(cache);
-    batches.start_piece();
-    for (ggml::Tensor* node : nodes_) {
-      if (is_write(*node)) {
-        const WriteNode write(host_, *node, cache.cells().size(), wanted_);
-        batches.write(cache, write);
-        if (cache.pages() != nullptr) stand_in(*node, [&cache, write](int) { write.stage(cache); });
+    std::vector<LayerNode> nodes = nodes_of(cache);
+    const auto is_product = [&](const LayerNode& node) {
+      return node.node->op == host_.ops.mul_mat;
+    };
+    if (!is_batch(nodes) && std::none_of(nodes.begin(), nodes.end(), is_product))
+      return follow_shift(cache, nodes);
+    if (cache.pages() == nullptr) {
+      buffer_.batches.describe(host_, cache, nodes, piece_);
+      drop_other_layers(cache, nodes);
+    }
+    buffer_.batches.start_piece();
+    for (const LayerNode& node : nodes) {
+      if (node.kind == LayerNode::kOther) throw refusal_of(host_, node);
+      if (node.kind == LayerNode::kWrite) {
+        follow_write(cache, node);
       } else if (cache.pages() != nullptr) {
-        const AttentionNode attention(*node, wanted_);
-        const MaskId mask = batches.attend(host_, cache, attention, piece_);
-        stand_in(*node, [&cache, attention, mask](int threads) {
-          attention.attend(cache, mask, threads);
-        });
+        follow_attention(cache, node);
       }
     }
   }
 
-  void describe(CellCache& cache) {
-    std::vector<WriteNode> writes;
-    std::vector<AttentionNode> attentions;
-    for (const ggml::Tensor* node : nodes_) {
-      if (is_write(*node)) {
-        writes.emplace_back(host_, *node, cache.cells().size());
-      } else {
-        attentions.emplace_back(*node).forget_unused_cells(cache);
-      }
+  void follow_shift(CellCache& cache, std::span<const LayerNode> nodes) {
+    if (nodes.empty()) return;
+    std::vector<ggml::Tensor*> touching;
+    for (const LayerNode& node : nodes) touching.push_back(node.node);
+    if (cache.pages() != nullptr) shift_ = ShiftNodes::prepare(host_, cache, touching, piece_);
+    if (!shift_) return cache.expose();
+    for (ggml::Tensor* node : shift_->nodes()) idle_nodes_.emplace_back(host_, *node);
+  }
+
+  void follow_write(CellCache& cache, const LayerNode& node) {
+    WriteNode write(host_, *node.node, wanted_);
+    buffer_.batches.write(cache, write);
+    if (cache.pages() == nullptr) return;
+    stand_in(*node.node, [&cache, write = std::move(write)](int) { write.stage(cache); });
+  }
+
+  void follow_attention(CellCache& cache, const LayerNode& node) {
+    const AttentionNode attention = node.attention(host_, wanted_);
+    const MaskId mask = buffer_.batches.attend(host_, cache, attention, piece_);
+    if (!node.unfused) {
+      auto* out = static_cast<float*>(node.node->data);
+      return stand_in(*node.node, [&cache, attention, mask, out](int threads) {
+        attention.attend(cache, mask, threads, out);
+      });
     }
-    buffer_.batches.describe(host_, cache, writes, attentions);
-    drop_nodes_of_other_layers(cache);
+    // The queries are gone by the last node, whose own memory is not free before.
+    const auto waiting = std::make_shared<std::vector<float>>();
+    stand_in(*node.node, [&cache, attention, mask, waiting](int threads) {
+      waiting->resize(attention.result_size());
+      attention.attend(cache, mask, threads, waiting->data());
+    });
+    for (ggml::Tensor* other : node.unfused->between) idle_nodes_.emplace_back(host_, *other);
+    stand_in(*node.unfused->result, [attention, waiting, result = node.unfused->result](int) {
+      attention.copy_by_head(std::exchange(*waiting, {}).data(), *result);
+    });
   }
 
   void stand_in(ggml::Tensor& node, OwnNode::Work work) {
@@ -212,9 +219,10 @@ class CacheUse {
   Wanted wanted_;
   std::exception_ptr& failure_;
   std::unique_lock<std::mutex> lock_;
-  std::vector<ggml::Tensor*> nodes_;
+  std::vector<ggml::Tensor*> touching_;
   std::optional<ShiftNodes> shift_;
   std::deque<OwnNode> own_nodes_;
+  std::deque<Substitution> idle_nodes_;
 };
 
 /// By cache, so that they are always locked in the same order.

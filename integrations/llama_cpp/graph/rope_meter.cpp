@@ -1,7 +1,9 @@
 #include "graph/rope_meter.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <string_view>
 
 namespace tightkv::llama {
 namespace {
@@ -62,16 +64,53 @@ std::optional<MeasuredRope> rope_giving(std::vector<float> matrix, std::size_t d
                                                                : std::nullopt;
 }
 
+std::optional<MeasuredRope> rope_after(const std::vector<float>& matrix, std::size_t dim,
+                                       std::size_t skipped) {
+  std::vector<float> rest;
+  for (std::size_t i = 0; i < matrix.size(); ++i) {
+    if (i / dim >= skipped && i % dim >= skipped) {
+      rest.push_back(matrix[i]);
+    } else if (matrix[i] != (i / dim == i % dim ? 1.0F : 0.0F)) {
+      return std::nullopt;
+    }
+  }
+  return rope_giving(std::move(rest), dim - skipped);
+}
+
 }  // namespace
 
-std::optional<MeasuredRope> RopeMeter::measure(const ggml::Tensor& node) {
+ggml::Tensor& unviewed(const ggml::Host& host, const ggml::Tensor& tensor) {
+  return host.is_view(tensor) ? unviewed(host, *tensor.src[0]) : const_cast<ggml::Tensor&>(tensor);
+}
+
+int hadamard_size(const ggml::Host& host, const ggml::Tensor& node) {
+  if (node.op != host.ops.mul_mat) return 0;
+  const ggml::Tensor& matrix = *node.src[0];
+  const auto size = static_cast<std::size_t>(matrix.ne[0]);
+  if (std::string_view(matrix.name.data()).find("_rot") == std::string_view::npos ||
+      matrix.type != ggml::kFloat32 || matrix.ne[1] != matrix.ne[0] || size < 4 ||
+      !std::has_single_bit(size) || !host.backend_buffer_is_host(matrix.buffer))
+    return 0;
+  // The rows at the powers of two decide the others.
+  for (std::size_t row = 1; row < size; row *= 2) {
+    for (std::size_t column = 0; column < size; ++column) {
+      const float entry = static_cast<const float*>(matrix.data)[row * size + column] *
+                          std::sqrt(static_cast<float>(size));
+      if (!(std::abs(entry - ((row & column) != 0 ? -1.0F : 1.0F)) < kNegligible)) return 0;
+    }
+  }
+  return static_cast<int>(size);
+}
+
+std::optional<MeasuredRope> RopeMeter::measure(const ggml::Tensor& node, std::int64_t skipped) {
   for (const auto& [other, rope] : measured_) {
     if (other->ne[0] == node.ne[0] && other->op_params == node.op_params &&
         other->src[ggml::kFrequencyFactors] == node.src[ggml::kFrequencyFactors]) {
       return rope;
     }
   }
-  return measured_.emplace_back(&node, rope_giving(matrix_of(host_, node), node.ne[0])).second;
+  return measured_.emplace_back(&node, rope_after(matrix_of(host_, node), node.ne[0], skipped))
+      .second;
 }
 
 }  // namespace tightkv::llama

@@ -19,12 +19,19 @@ class RopeMeter {
  public:
   explicit RopeMeter(const ggml::Host& host) : host_(host) {}
 
-  /// Nothing if the node does more than turn and stretch the first channels.
-  std::optional<MeasuredRope> measure(const ggml::Tensor& node);
+  /// Nothing if the node does more than turn and stretch the first channels after those `skipped`,
+  /// which is the same number for all nodes that are alike.
+  std::optional<MeasuredRope> measure(const ggml::Tensor& node, std::int64_t skipped = 0);
 
  private:
   const ggml::Host& host_;
   std::vector<std::pair<const ggml::Tensor*, std::optional<MeasuredRope>>> measured_;
 };
+
+/// The result or leaf that a tensor is a reshaping of, or the tensor itself.
+ggml::Tensor& unviewed(const ggml::Host& host, const ggml::Tensor& tensor);
+
+/// The size of the Hadamard transform that a node is, as llama.cpp has for a quantized cache, or 0.
+int hadamard_size(const ggml::Host& host, const ggml::Tensor& node);
 
 }  // namespace tightkv::llama

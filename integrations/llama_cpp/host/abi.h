@@ -24,6 +24,7 @@ enum Status : int { kAllocFailed = -2, kFailed = -1, kSuccess = 0 };  // NOLINT(
 
 inline constexpr int kFloat32 = 0;
 inline constexpr int kFloat16 = 1;
+inline constexpr int kQ8_0 = 8;  // NOLINT(*-identifier-naming)
 inline constexpr int kInt32 = 26;
 inline constexpr int kInt64 = 27;
 inline constexpr int kCpuDevice = 0;
@@ -83,6 +84,23 @@ struct RopeParams {
   float stretch;
 };
 
+/// The `op_params` of SCALE.
+struct ScaleParams {
+  float scale;
+  float bias;
+};
+
+struct TypeTraits {
+  const char* name;
+  std::int64_t block_numbers;
+  std::int64_t interleaved;
+  std::size_t block_bytes;
+  bool is_quantized;
+  void (*to_floats)(const void*, float*, std::int64_t);
+  void (*from_floats)(const float*, void*, std::int64_t);
+};
+
+enum SoftMaxSource : std::uint8_t { kLogits, kLogitMask, kLogitSinks };
 enum AttentionSource : std::uint8_t { kQ, kK, kV, kMask, kSinks, kCellLists, kAttentionSources };
 enum SetRowsSource : std::uint8_t { kNewRows, kRowIndices };
 enum RopeSource : std::uint8_t { kUnturned, kPositions, kFrequencyFactors };

@@ -40,6 +40,8 @@ struct Functions {
   Function<__VA_ARGS__> name { library, "ggml_" #name }
   TIGHTKV_GGML(op_name, const char*(int));
   TIGHTKV_GGML(type_name, const char*(int));
+  TIGHTKV_GGML(op_desc, const char*(const Tensor*));
+  TIGHTKV_GGML(get_type_traits, const TypeTraits*(int));
   TIGHTKV_GGML(nbytes, std::size_t(const Tensor*));
   TIGHTKV_GGML(nelements, std::int64_t(const Tensor*));
   TIGHTKV_GGML(graph_overhead_custom, std::size_t(std::size_t, bool));

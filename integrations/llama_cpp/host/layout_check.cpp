@@ -34,6 +34,12 @@ SAME_MEMBER(CustomParams, run, ggml_custom_op_params, fun);
 SAME_MEMBER(CustomParams, tasks, ggml_custom_op_params, n_tasks);
 SAME_MEMBER(CustomParams, argument, ggml_custom_op_params, userdata);
 
+static_assert(sizeof(TypeTraits) == sizeof(ggml_type_traits));
+SAME_MEMBER(TypeTraits, block_numbers, ggml_type_traits, blck_size);
+SAME_MEMBER(TypeTraits, block_bytes, ggml_type_traits, type_size);
+SAME_MEMBER(TypeTraits, to_floats, ggml_type_traits, to_float);
+SAME_MEMBER(TypeTraits, from_floats, ggml_type_traits, from_float_ref);
+
 static_assert(sizeof(InitParams) == sizeof(ggml_init_params));
 SAME_MEMBER(InitParams, mem_size, ggml_init_params, mem_size);
 SAME_MEMBER(InitParams, no_alloc, ggml_init_params, no_alloc);
@@ -46,7 +52,7 @@ static_assert(WORD(RegistryOfNothing, device_count) ==
 static_assert(int{kAllocFailed} == GGML_STATUS_ALLOC_FAILED && int{kFailed} == GGML_STATUS_FAILED &&
               int{kSuccess} == GGML_STATUS_SUCCESS);
 static_assert(kFloat32 == GGML_TYPE_F32 && kFloat16 == GGML_TYPE_F16 && kInt32 == GGML_TYPE_I32 &&
-              kInt64 == GGML_TYPE_I64);
+              kInt64 == GGML_TYPE_I64 && kQ8_0 == GGML_TYPE_Q8_0);
 static_assert(kCpuDevice == GGML_BACKEND_DEVICE_TYPE_CPU &&
               kGpuDevice == GGML_BACKEND_DEVICE_TYPE_GPU);
 #if GGML_BACKEND_API_VERSION >= 2

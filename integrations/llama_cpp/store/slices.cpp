@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/errors.h"
+#include "graph/unfused.h"
 #include "store/contents.h"
 
 namespace tightkv::llama {
@@ -24,6 +25,7 @@ SlicePlan::SlicePlan(const ggml::Host& host, const Anatomy& graph, bool with_out
   for (const ggml::Tensor* output : graph.outputs) {
     if (with_outputs) needed_[output] = kWhole;
   }
+  std::unordered_set<const ggml::Tensor*> replaced;  // By the pages' attention.
   for (auto next = graph.nodes.rbegin(); next != graph.nodes.rend(); ++next) {
     ggml::Tensor& node = **next;
     if (!host.computes(node) || host.nelements(&node) == 0) continue;
@@ -37,6 +39,17 @@ SlicePlan::SlicePlan(const ggml::Host& host, const Anatomy& graph, bool with_out
       need_tokens(node, *node.src[ggml::kQ], 1);
       need(node, node.src[ggml::kMask], kWhole);
       need(node, node.src[ggml::kSinks], kWhole);
+      steps_.push_back({&node});
+    } else if (const auto unfused = UnfusedAttention::ending_in(host, node);
+               unfused && graph.carries_tokens(&node) && is_served(*unfused->logits->src[0])) {
+      if (needed != needed_.end() && needed->second != node.nb[1]) refuse_to_slice(host, node);
+      need_tokens(node, *unfused->logits->src[1], 1);
+      need(node, unfused->soft_max->src[ggml::kLogitMask], kWhole);
+      need(node, unfused->soft_max->src[ggml::kLogitSinks], kWhole);
+      replaced.insert(unfused->logits);
+      replaced.insert(unfused->between.begin(), unfused->between.end());
+      steps_.push_back({&node});
+    } else if (replaced.contains(&node)) {
       steps_.push_back({&node});
     } else if (needed != needed_.end()) {
       steps_.push_back(needed->second == kWhole ? plan_whole(node)

@@ -25,8 +25,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+class _Layer(NamedTuple):
+    """With the names of `Cache`'s settings."""
+
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    window: int | None
+    latent: bool
+
+    @property
+    def query_dim(self) -> int:
+        return self.head_dim + self.value_dim if self.latent else self.head_dim
+
+
 class _Model(NamedTuple):
-    layers: list[tuple[int, int, int, int | None]]  # KV heads, key and value channels, window.
+    layers: list[_Layer]
     trained_tokens: int | None
     remark: str = ""
 
@@ -38,14 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("the model's configuration gives no length; pass --tokens")
     sizes = {
         format: sum(
-            layers * heads * _head_bytes(format, head_dim, value_dim, window, tokens)
-            for (heads, head_dim, value_dim, window), layers in kinds.items()
+            count * layer.kv_heads * _head_bytes(format, layer, tokens)
+            for layer, count in kinds.items()
         )
         for format in FORMATS
     }
     described = [
         f"{layers} layers of {heads} KV heads of {head_dim}"
-        for (heads, head_dim), layers in Counter(layer[:2] for layer in model.layers).items()
+        for (heads, head_dim), layers in Counter(
+            (layer.kv_heads, layer.query_dim) for layer in model.layers
+        ).items()
     ]
     print(f"{tokens:,} tokens in {' and '.join(described)}:")
     for format, size in sizes.items():
@@ -64,10 +80,10 @@ def _from_config(name: str) -> _Model:
     config = load_config(name)
     layout = layout_from_config(config)
     options = layout.core_options({})
-    shapes = [options[name] for name in ("kv_heads", "head_dim", "value_dim", "window")]
+    layers = zip(layout.stored_with(options).attention, options["window"], strict=True)
     state = sum(shape.numel() * type.itemsize for shape, type in layout.recurrent_shapes.values())
     return _Model(
-        list(zip(*shapes, strict=True)),
+        [_Layer(x.kv_heads, x.key_dim, x.value_dim, window, x.stored_once) for x, window in layers],
         getattr(config.get_text_config(decoder=True), "max_position_embeddings", None),
         f"Recurrent layers add {state:,} bytes at any length and in any format." if state else "",
     )
@@ -111,28 +127,30 @@ def _from_gguf(name: str) -> _Model:
         settings.get("full_attention_interval", 1),
         count - settings.get("attention.shared_kv_layers", 0),
     )
+    latent = "attention.key_length_mla" in settings
     layers = [
-        (*x, None) for i, x in enumerate(shapes, 1) if x[0] and i % interval == 0 and i <= own
+        _Layer(kv_heads, key_dim - value_dim if latent else key_dim, value_dim, None, latent)
+        for i, (kv_heads, key_dim, value_dim) in enumerate(shapes, 1)
+        if kv_heads and i % interval == 0 and i <= own
     ]
     if not layers:
         raise ValueError(f"no layer of {name} keeps keys and values; name a model with attention")
     remark = "Layers with a window are counted at full length, and may take less."
     has_window = settings.get("attention.sliding_window")
-    return _Model(list(layers), settings.get("context_length"), remark if has_window else "")
+    return _Model(layers, settings.get("context_length"), remark if has_window else "")
 
 
-def _head_bytes(format: str, head_dim: int, value_dim: int, window: int | None, tokens: int) -> int:
+def _head_bytes(format: str, layer: _Layer, tokens: int) -> int:
     """Measured on a short sequence of zeros, so that it is what the library takes."""
-    cache = tightkv.Cache(
-        1, 1, head_dim, value_dim=value_dim, format=format, window=window, policy=POLICY_OF_KEYS
-    )
-    sequence = cache.sequence()
+    shape = layer._replace(kv_heads=1)._asdict()
+    cache = tightkv.Cache(1, **shape, format=format, policy=POLICY_OF_KEYS)
+    sequence, window = cache.sequence(), layer.window
 
     def bytes_after(count: int) -> int:
-        k, v = (np.broadcast_to(np.float16(0), (count, 1, dim)) for dim in (head_dim, value_dim))
+        dims = layer.query_dim, layer.head_dim, layer.value_dim
+        q, k, v = (np.broadcast_to(np.float16(0), (count, 1, dim)) for dim in dims)
         sequence.append(0, k[:-PAGE_TOKENS], v[:-PAGE_TOKENS])
-        k, v = k[-PAGE_TOKENS:], v[-PAGE_TOKENS:]
-        sequence.attend(0, k, k, v)  # Queries leave their moments.
+        sequence.attend(0, *(x[-PAGE_TOKENS:] for x in (q, k, v)))  # Queries leave their moments.
         return cache.stats().bytes
 
     settled = _SETTLED + (window if window and window < tokens else 0)

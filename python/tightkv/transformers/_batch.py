@@ -60,7 +60,8 @@ class Batch:
         is_named: bool = False,  # Whether the identity is the caller's, and not a hash.
         core: tightkv.Cache | None = None,
     ) -> None:
-        self.layout, self.options, self.store, self.salt = layout, options, store, salt
+        self.layout = layout.stored_with(options)
+        self.options, self.store, self.salt = options, store, salt
         self.model, self.is_named = model, is_named
         self.core = core or (tightkv.Cache(**options) if store is None else store._cache)
         self.kv_heads: list[int] = per_layer(options, "kv_heads")

@@ -20,7 +20,7 @@ def dense_tensors(
     real = real[:, max(rows.seen - layer.window + 1, 0) :] if layer.window else real
     keys, values = (
         torch.zeros(*real.shape, layer.kv_heads, dim, dtype=layout.dtype)
-        for dim in (layer.head_dim, layer.value_dim)
+        for dim in (layer.key_dim, layer.value_dim)
     )
     for row, sequence in enumerate(rows.sequences):
         k, v = keys[row, real[row]], values[row, real[row]]
@@ -32,5 +32,8 @@ def dense_tensors(
                 "call cache.sequences[row].read(layer, head) for those of each head"
             ) from None
         keys[row, real[row]], values[row, real[row]] = k, v
-    keys, values = keys.transpose(1, 2).roll(-layer.roll, -1), values.transpose(1, 2)
+    keys, values = (
+        layer.whole_keys(keys, values).transpose(1, 2).roll(-layer.roll, -1),
+        values.transpose(1, 2),
+    )
     return (values, keys[..., layer.value_dim :]) if layer.latent else (keys, values)

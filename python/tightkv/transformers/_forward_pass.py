@@ -125,7 +125,7 @@ class ForwardPass:
             call.layer,
             sequences,
             self._pack(call.queries),
-            self._pack(call.keys),
+            self._pack(call.keys)[..., : self._layers[call.layer].key_dim],
             self._pack(call.values),
             self._lengths,
             return_lse=needs_sums,

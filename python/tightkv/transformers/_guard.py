@@ -61,7 +61,7 @@ def _differs(
     rounding = 0 if exact else max(_ROUNDING[key_format], _ROUNDING[value_format])
     is_coarse = batch.options["dtype"] == "bfloat16"
     allowed = _NOISE[torch.bfloat16 if is_coarse else batch.layout.dtype] + rounding
-    sides = [("k", layer.head_dim), ("v", layer.value_dim)][bool(hit.stage) :]
+    sides = [("k", layer.key_dim), ("v", layer.value_dim)][bool(hit.stage) :]
     for side, dim in sides:
         theirs, ours = np.empty((2, len(positions), layer.kv_heads, dim), np.float32)
         try:

@@ -1,7 +1,7 @@
 """What a model's layers keep, and the settings of the core that follow from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,16 @@ class AttentionLayer:
     rope: tightkv.Rope | None  # None if no fixed turn describes its keys.
     roll: int  # So many last channels are moved to the front, where the core's RoPE is.
     shared: bool = False  # Later layers attend to its keys and values too.
+    stored_once: bool = False  # The core's layer is latent too, so its keys leave the latent out.
+
+    @property
+    def key_dim(self) -> int:
+        """The first so many channels of a rolled key are the core's."""
+        return self.head_dim - self.value_dim if self.stored_once else self.head_dim
+
+    def whole_keys(self, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """All that a query meets, from what the core holds."""
+        return torch.cat([keys, values], -1) if self.stored_once else keys
 
 
 @dataclass(frozen=True)
@@ -40,18 +50,28 @@ class Layout:
     rope_changes: str | None  # The type of a RoPE that changes with the prompt's length.
     one_by_one: bool  # After the first pass, its recurrent layers are right only for lone tokens.
 
+    def stored_with(self, options: Mapping[str, Any]) -> "Layout":
+        """The layers as a core with these `core_options` holds them."""
+        layers = [
+            replace(x, stored_once=True, roll=x.head_dim - x.value_dim) if once else x
+            for x, once in zip(self.attention, per_layer(options, "latent"), strict=True)
+        ]
+        return replace(self, attention=tuple(layers))
+
     def core_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords for `tightkv.Cache`: what the model implies, then `given`.
 
         A window that holds all of the model's positions would only keep its layer from being
         evicted, so it is left out.
         """
-        layers, longest = self.attention, self.position_limit - 1
+        once = [x.latent and x.roll in (0, x.head_dim - x.value_dim) for x in self.attention]
+        kinds = {"layers": len(once), **({"latent": once} if any(once) else {})}
+        layers, longest = self.stored_with(kinds | dict(given)).attention, self.position_limit - 1
         keeps_own_dtype = self.dtype == torch.bfloat16 or given.get("format") == "exact"
         options = {
-            "layers": len(layers),
+            **kinds,
             "kv_heads": [layer.kv_heads for layer in layers],
-            "head_dim": [layer.head_dim for layer in layers],
+            "head_dim": [layer.key_dim for layer in layers],
             "value_dim": [layer.value_dim for layer in layers],
             "window": [x.window if x.window and x.window <= longest else None for x in layers],
             "dtype": DTYPES[self.dtype] if keeps_own_dtype else "float16",

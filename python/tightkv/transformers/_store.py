@@ -103,7 +103,7 @@ class ModelStore(tightkv.PrefixStore):
         self._first_page = sinks_of(self._options, layer) % PAGE_TOKENS
         self._states = None
         if self._layout.recurrent_shapes:
-            incidental = ("rope", "threads", "max_bytes", "skip_values")
+            incidental = ("rope", "latent", "threads", "max_bytes", "skip_values")
             name = repr(sorted(item for item in self._options.items() if item[0] not in incidental))
             floats = tightkv.Cache(
                 1, 1, _STATE_WIDTH, format="exact", dtype="float32", identity=name
@@ -173,20 +173,22 @@ class ModelStore(tightkv.PrefixStore):
                     sequence = self.get(tokens[: length + 1], salt=salt)
                 if sequence.length() == length:
                     return Rows([sequence], tokens[None, :length], recurrent=state), shared
-        return self._from_windowed(tokens, salt), shared
+        return self._from_earlier_layout(tokens, salt), shared
 
-    def _from_windowed(self, tokens: Tokens, salt: str) -> Rows:
-        """Older stores hold pages under `windowed_options`. Those are encoded anew."""
-        if self._url is None or (options := windowed_options(self._layout, self._given)) is None:
+    def _from_earlier_layout(self, tokens: Tokens, salt: str) -> Rows:
+        """Older stores hold pages under `earlier_options`. Those are encoded anew."""
+        if self._url is None or not (options := earlier_options(self._layout, self._given)):
             return Rows()
         older = ModelStore.__new__(ModelStore)
         older.__setstate__((self._layout, options, self._options | options, *self._arguments[3:]))
         hit, sequence = older._longest(tokens, salt)[0], self._cache.sequence()
+        layers = self._layout.stored_with(self._options).attention
         for number, layer in enumerate(self._layout.attention if hit.seen else ()):
             dims = layer.head_dim, layer.value_dim
             k, v = (np.zeros((hit.seen, layer.kv_heads, dim), np.float32) for dim in dims)
             start = max(hit.seen - (layer.window or hit.seen), 0)
             hit.sequences[0].read_range(number, start, k[start:], v[start:])
+            k = np.roll(k, layers[number].roll - layer.roll, -1)[..., : layers[number].key_dim]
             sequence.append(number, k, v)
         return replace(hit, sequences=[sequence])
 
@@ -214,14 +216,26 @@ def given_options(options: Mapping[str, Any], store: StoreArgument) -> dict[str,
     return {**store._given, **options} if isinstance(store, ModelStore) else dict(options)
 
 
-def windowed_options(layout: Layout, given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The windows that `core_options` leaves out, if earlier releases stored so."""
+def earlier_options(layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `core_options` in which the stores of earlier releases differ."""
+    return windowed_options(layout, given) | doubled_options(layout, given)
+
+
+def windowed_options(layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
+    """They kept the windows that hold every position."""
     windows = [layer.window for layer in layout.attention]
     if max(filter(None, windows), default=0) < layout.position_limit:
-        return None
+        return {}
     if any(given.get(name) is not None for name in ("policy", "budget")) or "window" in given:
-        return None
+        return {}
     return {"window": windows}
+
+
+def doubled_options(layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
+    """They held a latent in both the keys and the values."""
+    if "latent" in given or not any(layer.latent for layer in layout.attention):
+        return {}
+    return {"latent": False, "head_dim": [layer.head_dim for layer in layout.attention]}
 
 
 def _state_name(tokens: Tokens, salt: str, whole: bool) -> str:

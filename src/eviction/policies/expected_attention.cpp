@@ -103,7 +103,7 @@ class ExpectedAttention final : public Scorer {
     const Header& header = *lane.attachment<Header>(kPolicyMemory);
     return header.samples >= 0 && header.samples <= kMostSamples && header.group >= 1 &&
            header.group <= std::numeric_limits<int>::max() &&
-           Pool::size_of(block) == memory_bytes(header.group, config.format.keys.width);
+           Pool::size_of(block) == memory_bytes(header.group, config.format.queries().width);
   }
 
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
@@ -114,7 +114,7 @@ class ExpectedAttention final : public Scorer {
           std::lower_bound(positions.begin(), positions.end(), ref.config.sinks) -
           positions.begin();
       const std::vector<double> attention = expected_attention(ref, lane, sinks);
-      for_each_token(ref, lane, Side::kValues, [&](std::span<const float> value, std::size_t i) {
+      for_each_token(ref, lane, Decoded::kValues, [&](std::span<const float> value, std::size_t i) {
         scores[i] = i < sinks ? std::numeric_limits<float>::infinity()
                               : static_cast<float>((attention[i] + epsilon) * norm(value));
       });
@@ -125,7 +125,7 @@ class ExpectedAttention final : public Scorer {
   static void add_queries(const LayerRef& ref, const Queries& queries, int head,
                           std::int64_t first_token, std::span<const Turn> turns) {
     Lane& lane = ref.layer.lanes[head];
-    const std::size_t width = ref.config.format.keys.width;
+    const std::size_t width = ref.config.format.queries().width;
     const std::size_t bytes = memory_bytes(queries.group, width);
     Pool::NewBlock block = ref.runtime.pool.allocate_zeroed(bytes);
     const auto* old = lane.attachment<Header>(kPolicyMemory);
@@ -154,7 +154,7 @@ class ExpectedAttention final : public Scorer {
   /// log E[exp(q . k)], as [query head][token held].
   [[nodiscard]] std::vector<double> log_expectations(const LayerRef& ref, const Lane& lane) const {
     const Header& header = *lane.attachment<Header>(kPolicyMemory);
-    const int columns = ref.config.format.keys.width;
+    const int columns = ref.config.format.queries().width;
     const auto width = static_cast<std::size_t>(columns);
     const double half_share = 0.5 / static_cast<double>(std::max<std::int64_t>(header.samples, 1));
     Scratch scratch;
@@ -162,22 +162,23 @@ class ExpectedAttention final : public Scorer {
     auto* keys = scratch.take<float>(kPageTokens * width);
     auto* spread = scratch.take<float>(kPageTokens * width);
     std::vector<double> logits(header.group * lane.held);
-    for_each_decoded(ref, lane, Side::kKeys, [&](const float* rows, int count, std::size_t index) {
-      std::copy_n(rows, count * width, keys);
-      for (int i = 0; i < count; ++i) turn.apply(keys + i * width);
-      const auto* mean = reinterpret_cast<const float*>(&header + 1);
-      for (std::int64_t member = 0; member < header.group; ++member) {
-        std::fill_n(spread, count * width, 0.0F);
-        ref.runtime.kernels.multiply(keys, mean + width, count, columns, columns, spread);
-        for (int i = 0; i < count; ++i) {
-          const std::span<const float> key(keys + i * width, width);
-          logits[member * lane.held + index + i] =
-              dot<float>(key, {mean, width}) +
-              half_share * dot<float>(key, {spread + i * width, width});
-        }
-        mean += floats_per_head(width);
-      }
-    });
+    for_each_decoded(
+        ref, lane, Decoded::kWholeKeys, [&](const float* rows, int count, std::size_t index) {
+          std::copy_n(rows, count * width, keys);
+          for (int i = 0; i < count; ++i) turn.apply(keys + i * width);
+          const auto* mean = reinterpret_cast<const float*>(&header + 1);
+          for (std::int64_t member = 0; member < header.group; ++member) {
+            std::fill_n(spread, count * width, 0.0F);
+            ref.runtime.kernels.multiply(keys, mean + width, count, columns, columns, spread);
+            for (int i = 0; i < count; ++i) {
+              const std::span<const float> key(keys + i * width, width);
+              logits[member * lane.held + index + i] =
+                  dot<float>(key, {mean, width}) +
+                  half_share * dot<float>(key, {spread + i * width, width});
+            }
+            mean += floats_per_head(width);
+          }
+        });
     return logits;
   }
 

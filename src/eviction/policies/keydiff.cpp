@@ -13,18 +13,21 @@ class KeyDiff final : public Scorer {
  public:
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
-      std::vector<double> sum(ref.config.format.keys.dim);
-      for_each_token(ref, lane, Side::kKeys, [&](std::span<const float> key, std::size_t /*i*/) {
-        const double unit = inverse(norm(key));
-        for (std::size_t channel = 0; channel < key.size(); ++channel) {
-          sum[channel] += key[channel] * unit;
-        }
-      });
+      std::vector<double> sum(ref.config.format.queries().dim);
+      for_each_token(ref, lane, Decoded::kWholeKeys,
+                     [&](std::span<const float> key, std::size_t /*i*/) {
+                       const double unit = inverse(norm(key));
+                       for (std::size_t channel = 0; channel < key.size(); ++channel) {
+                         sum[channel] += key[channel] * unit;
+                       }
+                     });
       const std::vector<float> direction(sum.begin(), sum.end());
       const double length = norm(direction);
-      for_each_token(ref, lane, Side::kKeys, [&](std::span<const float> key, std::size_t i) {
-        scores[i] = static_cast<float>(-dot<float>(key, direction) * inverse(norm(key) * length));
-      });
+      for_each_token(
+          ref, lane, Decoded::kWholeKeys, [&](std::span<const float> key, std::size_t i) {
+            scores[i] =
+                static_cast<float>(-dot<float>(key, direction) * inverse(norm(key) * length));
+          });
     });
   }
 };

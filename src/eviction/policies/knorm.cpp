@@ -10,9 +10,10 @@ class KeyNorm final : public Scorer {
  public:
   [[nodiscard]] LayerScores score(const LayerRef& ref) const override {
     return score_each_lane(ref, [&](const Lane& lane, std::span<float> scores) {
-      for_each_token(ref, lane, Side::kKeys, [&](std::span<const float> key, std::size_t i) {
-        scores[i] = static_cast<float>(-norm(key));
-      });
+      for_each_token(ref, lane, Decoded::kWholeKeys,
+                     [&](std::span<const float> key, std::size_t i) {
+                       scores[i] = static_cast<float>(-norm(key));
+                     });
     });
   }
 };

@@ -1,12 +1,13 @@
 // The packing of formats/codes.h, for kLanes columns at a time.
 
 /// One quad of a group, a code to a byte. `group` is its first word; rows are `columns` apart.
-TIGHTKV_INLINE Words unpack_quad(int bits, const std::uint32_t* group, Index columns, int quad) {
+template <class V = Words>
+TIGHTKV_INLINE V unpack_quad(int bits, const std::uint32_t* group, Index columns, int quad) {
   const std::array<Field, 2> fields = fields_of(bits, quad);
-  const Words low = (load<Words>(group + fields[0].word * columns) >> fields[0].shift) &
-                    (fields[0].mask * kEveryByte);
+  const V low = (load<V>(group + fields[0].word * columns) >> fields[0].shift) &
+                (fields[0].mask * kEveryByte);
   if (fields[1].mask == 0) return low;
-  return low | ((load<Words>(group + fields[1].word * columns) >> fields[1].shift) &
+  return low | ((load<V>(group + fields[1].word * columns) >> fields[1].shift) &
                 (fields[1].mask * kEveryByte));
 }
 

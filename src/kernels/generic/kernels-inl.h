@@ -17,6 +17,7 @@
 #include "kernels/generic/float_product-inl.h"
 #include "kernels/generic/code_product-inl.h"
 #include "kernels/generic/queries-inl.h"
+#include "kernels/generic/latent-inl.h"
 #include "kernels/generic/logits-inl.h"
 #include "kernels/generic/page_walk-inl.h"
 #include "kernels/generic/strip_attention-inl.h"

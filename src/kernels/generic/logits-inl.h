@@ -63,16 +63,19 @@ class LogitReader {
  public:
   LogitReader(const LaneFormat& format, const QueryRows& queries, Prefetcher& prefetcher,
               Scratch& scratch)
-      : queries_(queries),
+      : queries_(channels_for_keys(format, queries, scratch)),
         width_(format.keys.width),
         prefetcher_(prefetcher),
         keys_(scratch),
-        prepared_(format, queries, format.keys.bits < 8 && Dot<4, true>::kNarrow, scratch) {}
+        prepared_(format, queries_, format.keys.bits < 8 && Dot<4, true>::kNarrow, scratch),
+        latent_(LatentReader<LogitReader>::make(format, queries, prefetcher, scratch)),
+        latent_logits_(scratch.take<Floats>(format.latent ? kBlockRows * kPageVectors : 0)) {}
 
   /// Call for each page, before the two steps below.
   TIGHTKV_INLINE void open(const PageView& page) {
     prepared_.meet(page);
     if (page.keys.bits != 0) keys_.open(page, page.keys);
+    if (latent_ != nullptr) latent_->open(page);
   }
 
   /// The first step towards the logits of a block of rows. `products`: [rows][64].
@@ -90,6 +93,7 @@ class LogitReader {
                                 rows, page.keys.bits);
     }
     irregular_ = !is_regular(queries_, page, row, rows);
+    if (latent_ != nullptr) find_latent_logits(row, rows);
   }
 
   /// The second step, in place, for some of the block's rows. Logits are -infinity where a query
@@ -107,7 +111,7 @@ class LogitReader {
         x = mul_add(gains[v], dots[r], x * scales[v]);
         tops[r] = max(x, tops[r]);
       });
-      if (page.anchors == 1 && !irregular_) return;
+      if (page.anchors == 1 && !irregular_ && latent_ == nullptr) return;
       for (int id = 1; id < page.anchors; ++id) {
         anchor_dots(id, row, dots);
         gains = keys_.gains(id);
@@ -117,12 +121,26 @@ class LogitReader {
       }
       for (Floats& top : tops) top = splat(-kInfinity);
     }
+    if (latent_ != nullptr) {
+      const Floats* more = latent_logits_ + Index{row - block_row_} * kPageVectors;
+      for (int i = 0; i < kRows * kPageVectors; ++i) logits[i] += more[i];
+    }
     if (irregular_) cap_and_mask(page, row, kRows, logits);
     for_each_element<kRows>(logits, [&](Index r, Index /*v*/, Floats x)
                                         TIGHTKV_INLINE_LAMBDA { tops[r] = max(x, tops[r]); });
   }
 
  private:
+  [[gnu::noinline]] void find_latent_logits(int row, int rows) {
+    block_row_ = row;
+    latent_->reader.multiply(latent_->page, row, rows, latent_logits_);
+    for_each_strip(0, rows, [&]<int kRows>(int first) TIGHTKV_INLINE_LAMBDA {
+      Floats tops[kRows];
+      latent_->reader.finish(latent_->page, row + first, latent_logits_ + first * kPageVectors,
+                             tops);
+    });
+  }
+
   /// The anchors' part can dwarf the rest, so it uses the unrounded query.
   template <int kRows>
   TIGHTKV_INLINE void anchor_dots(int id, Index row, Floats (&dots)[kRows]) {
@@ -166,10 +184,13 @@ class LogitReader {
     }
   }
 
-  const QueryRows& queries_;
+  QueryRows queries_;
   int width_;
   bool irregular_ = false;  // The current block needs a cap, offsets or a mask.
   Prefetcher& prefetcher_;
   SealedSide keys_;
   PreparedQueries prepared_;
+  LatentReader<LogitReader>* latent_;
+  Floats* latent_logits_;  // [kBlockRows][64], from `block_row_` on.
+  int block_row_ = 0;
 };

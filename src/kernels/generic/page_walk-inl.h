@@ -28,7 +28,9 @@ template <class Worker>
 TIGHTKV_INLINE void walk_pages(const LaneFormat& format, std::span<const Page> pages,
                                Prefetcher& prefetcher, Worker& worker) {
   if (pages.empty()) return;
-  const std::size_t code_bytes = Index{format.values.width} * kPageTokens * format.values.bits / 8;
+  // A latent's codes are always needed, and so are fetched with the rest.
+  const std::size_t code_bytes =
+      format.latent ? 0 : Index{format.values.width} * kPageTokens * format.values.bits / 8;
   const std::byte* waiting[kWaitingSlots]{};
   PageLayout layout(format, pages.back());
   const Page* laid_out = &pages.back();
@@ -41,7 +43,8 @@ TIGHTKV_INLINE void walk_pages(const LaneFormat& format, std::span<const Page> p
   const auto front_of = [&](Index i) TIGHTKV_INLINE_LAMBDA -> Prefetcher::Bytes {
     if (i < 0) return {};
     const PageLayout& parts = layout_of(pages[i]);
-    return {pages[i].data, parts.values.bits != 0 ? parts.values.matrix : parts.bytes};
+    return {pages[i].data,
+            parts.values.bits != 0 && code_bytes != 0 ? parts.values.matrix : parts.bytes};
   };
   for (Index i = std::ssize(pages) - 1; i >= -kWaitingSlots; --i) {
     const int slot = i & 1;

@@ -61,7 +61,7 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
   auto* logits = scratch.take<Floats>(pages.size() * kWeighRows * kPageVectors);
   for (int row = 0; row < queries.count; row += kWeighRows) {
     const int rows = std::min(kWeighRows, queries.count - row);
-    const QueryRows few{queries.data + Index{row} * format.keys.width,
+    const QueryRows few{queries.data + Index{row} * format.queries().width,
                         rows,
                         queries.oldest + row,
                         queries.newest + row,
@@ -74,8 +74,10 @@ void weigh(const LaneFormat& format, std::span<const Page> pages, const QueryRow
     LogitKeeper keeper{reader, tops};
     Index seen = 0;
     for (; seen < std::ssize(pages) && any_sees(few, pages[seen], 0, rows); ++seen) {
-      if (seen + 1 < std::ssize(pages))
-        prefetcher.aim({pages[seen + 1].data, PageLayout(format, pages[seen + 1]).keys.end});
+      if (seen + 1 < std::ssize(pages)) {
+        const PageLayout next(format, pages[seen + 1]);
+        prefetcher.aim({pages[seen + 1].data, format.latent ? next.bytes : next.keys.end});
+      }
       const PageView page(format, pages[seen]);
       Floats* block = logits + seen * kWeighRows * kPageVectors;
       reader.open(page);

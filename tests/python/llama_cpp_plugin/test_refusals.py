@@ -9,16 +9,14 @@ import pytest
 
 import tightkv.llama_cpp
 from llama_cpp_plugin.server import PROGRAM, needs_server
-from llama_cpp_plugin.twins import LEAVING, Twins, layers
+from llama_cpp_plugin.twins import LEAVING, SERVING, Twins, layers
 from llama_process import Context, Worker, clean_environment
 
 CASES = {
-    "flash_off": ("llama", {"flash": "off"}, ["flash attention is off"]),
     "alibi": ("mpt", {}, ["ALiBi"]),
-    "latent": ("deepseek2", {}, ["latent attention"]),
-    "q8_0": ("llama", {"type_k": "q8_0", "type_v": "q8_0"}, ["q8_0"]),
-    "q8_0_keys": ("llama", {"type_k": "q8_0"}, ["q8_0"]),
-    "q4_0_values": ("llama", {"type_v": "q4_0"}, ["q4_0"]),
+    "alibi_unfused": ("mpt", {"flash": "off"}, ["ALiBi"]),
+    "watched_unfused": ("llama", {"flash": "off", "watch": "all"}, ["in pieces"]),
+    "bf16": ("llama", {"type_v": "bf16"}, ["bf16"]),
     "f32": ("llama", {"type_k": "f32", "type_v": "f32"}, ["f32"]),
     "format": ("llama", {"FORMAT": "int5"}, ["TIGHTKV_FORMAT", "int5"]),
     "value_format": ("llama", {"VALUE_FORMAT": "q4_0"}, ["TIGHTKV_VALUE_FORMAT", "q4_0"]),
@@ -43,8 +41,29 @@ def test_llama_cpp_goes_on_with_its_own_cache(twins, name, options, reasons):
     assert remedy
 
 
+def test_the_layers_beside_one_that_cannot_be_served_are(twins, unified):
+    options = {"flash": "off", "watch": "kq_soft_max-1", "n_seq_max": 2, "kv_unified": unified}
+    pair = twins("gemma2", may_leave=True, **options)
+    pair.interleave({0: 250, 1: 20})
+    pair.restore(pair.save(0), 1)
+    pair.shift(0, 4, 50)
+    pair.probe(0, 1)
+    assert layers(LEAVING, pair.ours.lines) == [1]
+    assert layers(SERVING, pair.ours.lines) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_a_mask_that_the_model_computes_is_named(twins, flash):
+    pair = twins("deepseek32", tolerance=0, may_leave=True, FORMAT="int2", flash=flash)
+    pair.feed(250)
+    pair.probe()
+    [line] = pair.ours.lines
+    assert layers(LEAVING, [line]) == [0, 1]
+    assert "computes its attention mask" in line
+
+
 def test_a_refusal_concerns_one_context_only(twins):
-    refused, served = twins(flash="off", may_leave=True), twins()
+    refused, served = twins("mpt", may_leave=True), twins()
     for _ in range(2):
         refused.feed(100)
         served.feed(100)
@@ -67,7 +86,7 @@ def test_a_ggml_that_could_read_the_cache_unseen_keeps_its_own(context, model):
         assert "this llama.cpp is unknown" in line
 
 
-@pytest.mark.parametrize(("options", "name"), [({}, "CPU_tightkv"), ({"type_k": "q8_0"}, "CPU")])
+@pytest.mark.parametrize(("options", "name"), [({}, "CPU_tightkv"), ({"type_k": "bf16"}, "CPU")])
 def test_the_buffers_name_starts_with_cpu_and_is_ours_only_if_it_can_be_served(
     model, options, name
 ):
@@ -78,7 +97,7 @@ def test_the_buffers_name_starts_with_cpu_and_is_ours_only_if_it_can_be_served(
 
 @needs_server
 @pytest.mark.parametrize(
-    ("flags", "ours"), [("-fa 1", True), ("-fa 0", False), ("-fa 1 -ctk q8_0", False)]
+    ("flags", "ours"), [("-fa 0", True), ("-fa 1 -ctk q8_0", True), ("-fa 1 -ctk bf16", False)]
 )
 def test_llama_bench_names_tightkv_only_if_it_serves(model, flags, ours):
     bench = [Path(PROGRAM).with_name("llama-bench"), "-m", model("llama"), *flags.split()]

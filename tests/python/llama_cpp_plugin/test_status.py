@@ -70,7 +70,7 @@ def test_contexts_add_up_and_the_caches_of_one_do_not(host, model, status):
 
 
 def test_a_cache_that_is_left_counts_for_nothing(host, model, status):
-    feed(Context(host, model("llama"), flash="off"), 50)
+    feed(Context(host, model("mpt")), 50)
     assert [(one["format"], one["layers"], one["tokens"]) for one in status()] == [(None, 0, 0)]
 
 

@@ -182,10 +182,20 @@ def test_a_batch_that_wants_every_output_gets_them(reader):
     assert reader().batch([(token, [0]) for token in DOCUMENT], [50, 200, 449]) > 200
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek2", "qwen35"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ["llama", "gemma2", "deepseek2-deep", "qwen35"]),
+        ("llama", {"flash": "off"}),
+        ("llama", {"type_k": "q8_0", "tolerance": 0.05}),
+        ("llama", {"type_k": "q4_0", "type_v": "q4_0", "tolerance": 0.1}),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("format", ["exact", "int4"])
-def test_a_text_goes_on_being_stored_after_a_restore(reader, name, format):
-    options = {"FORMAT": format, "tolerance": 0.05 if format == "int4" else EXACT, "n_seq_max": 2}
+def test_a_text_goes_on_being_stored_after_a_restore(reader, name, options, format):
+    tolerance = 0.05 if format == "int4" else EXACT
+    options = {"FORMAT": format, "tolerance": tolerance, "n_seq_max": 2} | options
     first = reader(name, swa_full=False, **options)
     first.read(DOCUMENT[: 2 * BATCH])
     second = reader(name, swa_full=False, **options)
@@ -198,7 +208,7 @@ def test_a_text_goes_on_being_stored_after_a_restore(reader, name, format):
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int3", "int2"])
-@pytest.mark.parametrize("name", ["llama", "granite", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "granite", "gemma2", "deepseek2"])
 def test_a_hit_loses_no_more_than_a_miss(reader, name, format):
     losses = []
     for reused in 0, len(DOCUMENT) - CHECKED:

@@ -14,6 +14,7 @@ from released_files import (
     VERSION_1,
     VERSION_2,
     first_logits,
+    latent_model,
     model_and_tokenizer,
     next_logits,
     read_rows,
@@ -69,3 +70,29 @@ def test_a_cache_with_a_budget_goes_on_as_it_did(how):
         cache = TightCache.load(model, VERSION_2 / "budget.safetensors", store=store)
     [expected] = read_rows(VERSION_2 / "budget.pickle.txt")
     assert error(first_logits(model, cache, 120), expected) < 0.02
+
+
+@pytest.mark.parametrize("how", ["pickle", "load"])
+def test_a_latent_that_was_saved_twice_over_goes_on_as_it_did(how):
+    model, folder = latent_model(), VERSION_2 / "latent"
+    if how == "pickle":
+        cache = pickle.loads((folder / "budget.pickle").read_bytes())
+    else:
+        cache = TightCache.load(model, folder / "budget.safetensors")
+    [expected] = read_rows(folder / "budget.pickle.txt")
+    assert error(first_logits(model, cache, 120), expected) < 0.02
+
+
+def test_a_latent_that_was_stored_twice_over_is_still_a_hit(tmp_path):
+    model, (_, tokenizer) = latent_model(), model_and_tokenizer()
+    folder = shutil.copytree(VERSION_2 / "latent", tmp_path / "latent")
+    expected, counts = first_logits(model, TightCache(model)), count_tokens(model)
+    found = first_logits(model, TightCache(model, store=folder / "store", recent=0))
+    assert sum(counts) <= 110 - 64 + CHECKED_TOKENS
+    assert error(found, expected) < 0.06
+
+    counts.clear()
+    stored = Context(model, tokenizer, TEXT, store=folder / "context/store", **CONTEXT_OPTIONS)
+    assert sum(counts) <= CHECKED_TOKENS
+    for context in stored, Context.load(model, tokenizer, folder / "context/context.safetensors"):
+        assert_goes_on_as_it_did(folder, model, context)

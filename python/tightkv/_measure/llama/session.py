@@ -50,6 +50,7 @@ class Session:
         self._memory: Any = None
         self._sequence = 0
         self._length = 0
+        self._spare: tuple[Any, Any, int] = None, None, 0
         self._next_token = 0
         self._state = bytearray()
         self._text: Sequence[int] = ()
@@ -83,6 +84,11 @@ class Session:
             raise LlamaError(f"cannot make a context of {capacity:,} tokens")
         self._memory = llama_cpp.llama_get_memory(self._context)
         self.switch_to(0, position=0)
+
+    def swap_contexts(self) -> None:
+        """Sets this one aside, and goes on with the last that was. At first there is none."""
+        own = self._context, self._memory, self._length
+        (self._context, self._memory, self._length), self._spare = self._spare, own
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)

@@ -106,11 +106,9 @@ class _Replay:
         for layer, best in self.scores.items():
             heads, tokens = best[:, positions].shape
             shape = self._batch.layout.attention[layer]
-            keys, values = (
-                torch.empty(tokens, heads, x) for x in (shape.head_dim, shape.value_dim)
-            )
+            keys, values = (torch.empty(tokens, heads, x) for x in (shape.key_dim, shape.value_dim))
             sequence.read_range(layer, positions.start, keys, values)
-            self._block[layer] = keys, values
+            self._block[layer] = shape.whole_keys(keys, values), values
 
     def note_call(self, call: AttentionCall, log_sums: torch.Tensor) -> None:
         if call.layer in self.scores:

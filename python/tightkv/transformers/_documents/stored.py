@@ -13,7 +13,7 @@ from tightkv.transformers._layout import per_layer
 from tightkv.transformers._lengths import rope_stage
 from tightkv.transformers._probe import layout_of
 from tightkv.transformers._reuse import take_whole
-from tightkv.transformers._store import StoreArgument, windowed_options
+from tightkv.transformers._store import StoreArgument, doubled_options, windowed_options
 
 
 def salt_of(model: PreTrainedModel, length: int, keep: float, replaying: Replaying | None) -> str:
@@ -35,14 +35,18 @@ def older_entry(
 ) -> TightCache | None:
     """The document, if an earlier release has stored it whole under other settings."""
     layout = layout_of(model)
-    settings: dict[str, Any] | None
+    settings: dict[str, Any]
     if asked == "kvzip":
         settings = {"policy": None}
     elif asked is None and options.get("policy") is not None:
         ropes = per_layer(layout.core_options(options), "rope")
         settings = {"policy": "keydiff" if None in ropes else "echo"}
-    elif not layout.rope_changes or (settings := windowed_options(layout, options)) is None:
-        return None
-    cache, history = TightCache(model, store=store, **options | settings), np.array([tokens])
-    with batch_of(cache).reading(history):
-        return cache if take_whole(model.base_model, cache, history, salt) else None
+    else:
+        settings = windowed_options(layout, options) if layout.rope_changes else {}
+    doubled, history = doubled_options(layout, options), np.array([tokens])
+    for older in filter(None, [settings | doubled, doubled if settings else {}]):
+        cache = TightCache(model, store=store, **options | older)
+        with batch_of(cache).reading(history):
+            if take_whole(model.base_model, cache, history, salt):
+                return cache
+    return None

@@ -98,8 +98,7 @@ class PanelAttention {
     const LaneRows rows(vector, state_.rows);
     PageWeight weight;
     // Most pages are plain, and stay near the reference. For those, one pass does it all.
-    const bool plain = page.keys.bits != 0 && page.anchors == 1 &&
-                       is_regular(queries_, page, rows.first, rows.count);
+    const bool plain = logits_.is_plain(page, rows);
     if (plain) weight = exponentiate(logits_.sealed(vector, references_[vector]));
     if (!plain || any_greater(weight.top, splat(kSlack))) [[unlikely]] {
       Floats* logits = weights_ + kPageTokens;

@@ -16,11 +16,11 @@ class PanelLogits {
  public:
   PanelLogits(const LaneFormat& format, const QueryRows& queries, Prefetcher& prefetcher,
               Scratch& scratch)
-      : queries_(queries),
+      : queries_(channels_for_keys(format, queries, scratch)),
         width_(format.keys.width),
         vectors_(ceil_div(queries.count, kLanes)),
         prefetcher_(prefetcher),
-        prepared_(format, queries, KeyDot<true>::kBoundsPairs, scratch),
+        prepared_(format, queries_, KeyDot<true>::kBoundsPairs, scratch),
         facing_(scratch.take<Words>(vectors_ * width_)),
         rotated_(scratch.take<Words>(vectors_ * width_)),
         rounded_(scratch.take<Words>(vectors_ * width_ / kQuadCodes)),
@@ -28,10 +28,12 @@ class PanelLogits {
         offsets_(scratch.take<Floats>(vectors_)),
         keys_{scratch.take<std::uint32_t>(width_ * kPageTokens), 0, 0},
         anchors_(scratch.take<float>(kMaxAnchors * width_)),
-        products_(scratch.take<Floats>(Index{kPanelVectors} * kPageTokens)) {}
+        products_(scratch.take<Floats>(Index{kPanelVectors} * kPageTokens)),
+        latent_(LatentReader<PanelLogits>::make(format, queries, prefetcher, scratch)) {}
 
   /// Call for each page, before the steps below.
   TIGHTKV_INLINE void open(const PageView& page) {
+    if (latent_ != nullptr) latent_->open(page);
     if (prepared_.meet(page)) [[unlikely]]
       (page.keys.bits == 0 ? turn_floats(page) : turn_bytes(page.keys.bits));
     if (page.keys.bits != 0) {
@@ -61,6 +63,7 @@ class PanelLogits {
   /// The first step, for a panel: up to kPanelVectors vectors of rows.
   TIGHTKV_INLINE void multiply(const PageView& page, Index first, int vectors) {
     first_ = first;
+    if (latent_ != nullptr) multiply_latent(vectors);
     if (page.keys.bits != 0) {
       (page.keys.bits < 8
            ? panel_product<KeyDot<true>, KeepSums<Ints>>
@@ -76,7 +79,13 @@ class PanelLogits {
                                                       keys_, {products_}, prefetcher_);
   }
 
-  /// The second step, for one of the panel's vectors, if the page is regular and has one anchor.
+  /// Whether a vector's logits are all in `sealed`.
+  [[nodiscard]] TIGHTKV_INLINE bool is_plain(const PageView& page, const LaneRows& rows) const {
+    return page.keys.bits != 0 && page.anchors == 1 && latent_ == nullptr &&
+           is_regular(queries_, page, rows.first, rows.count);
+  }
+
+  /// The second step, for one of the panel's vectors, if the page is plain.
   [[nodiscard]] TIGHTKV_INLINE SealedLogits sealed(Index vector, Floats reference) const {
     return {reinterpret_cast<const Ints*>(products_of(vector)),
             factors_,
@@ -104,6 +113,11 @@ class PanelLogits {
         logits[slot] = logit_of(slot);
       }
     }
+    if (latent_ != nullptr) {
+      Floats more[kPageTokens];
+      latent_->reader.finish(latent_->page, vector, more);
+      for (int slot = 0; slot < kPageTokens; ++slot) logits[slot] += more[slot];
+    }
     const LaneRows rows(vector, queries_.count);
     if (!is_regular(queries_, page, rows.first, rows.count)) cap_and_mask(page, rows, logits);
   }
@@ -114,6 +128,10 @@ class PanelLogits {
 
   [[nodiscard]] const Floats* products_of(Index vector) const {
     return products_ + (vector - first_) * kPageTokens;
+  }
+
+  [[gnu::noinline]] void multiply_latent(int vectors) {
+    latent_->reader.multiply(latent_->page, first_, vectors);
   }
 
   [[gnu::noinline]] void turn_floats(const PageView& page) {
@@ -173,7 +191,7 @@ class PanelLogits {
     }
   }
 
-  const QueryRows& queries_;
+  QueryRows queries_;
   Index width_;
   Index vectors_;
   Prefetcher& prefetcher_;
@@ -188,4 +206,5 @@ class PanelLogits {
   float* anchors_;    // [anchors][width]
   Floats* products_;  // [kPanelVectors][64]: floats or integers, of the vectors from `first_` on.
   Index first_ = 0;
+  LatentReader<PanelLogits>* latent_;
 };
