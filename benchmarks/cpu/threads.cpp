@@ -9,8 +9,8 @@
 
 namespace {
 
-constexpr int kTokens = 16'384;
-constexpr int kRounds = 9;
+constexpr int kTokens = 32'000;
+constexpr int kRounds = 5;
 
 /// Runs every task on the calling thread, and adds the time that they take to `shareable`.
 tightkv::ParallelFor timed_into(double& shareable) {
@@ -60,6 +60,6 @@ void compare(Shape shape, int queries, int threads, int cores) {
 int main() {
   const auto cores = static_cast<int>(std::thread::hardware_concurrency());
   for (const Shape& shape : popular_shapes()) {
-    for (const int queries : {1, 256}) compare(shape, queries, 16, cores);
+    for (const int queries : {1, 8, 64}) compare(shape, queries, 16, cores);
   }
 }

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "attention/mask.h"
+#include "attention/query_form.h"
 #include "kernels/kernels.h"
 
 namespace tightkv::detail {
@@ -19,6 +20,7 @@ struct Queries {
   std::int64_t length = 0;        // Of the sequence, with these tokens.
   std::int64_t first_token = 0;   // Where they start among all the call's tokens.
   const Sight* sights = nullptr;  // [tokens], in place of the mask; neither end may fall.
+  QueryForm form{};
 
   [[nodiscard]] std::int64_t tokens() const { return tensor.shape[0]; }
   [[nodiscard]] std::int64_t rows() const { return tokens() * group; }
@@ -32,15 +34,12 @@ struct Queries {
     return mask.sinks_sight(length - tokens() + row / group, length - tokens(), length);
   }
 
-  /// Writes one row as it came, padded to whole groups.
+  /// Writes one row, unscaled, and padded to whole groups.
   void load(const Kernels& kernels, int head, std::int64_t row, float* to) const {
-    load_first(kernels, head, row, static_cast<int>(tensor.shape[2]), to);
-  }
-
-  void load_first(const Kernels& kernels, int head, std::int64_t row, int channels,
-                  float* to) const {
+    const auto dim = static_cast<int>(tensor.shape[2]);
     kernels.load_row(row_of(tensor, row / group, std::int64_t{head} * group + row % group),
-                     tensor.dtype, tensor.strides[2], channels, to);
+                     tensor.dtype, tensor.strides[2], dim, to);
+    if (!form.is_plain()) form.undo({to, static_cast<std::size_t>(dim)});
   }
 };
 

@@ -78,6 +78,7 @@ AttentionRequest::AttentionRequest(const Kernels& kernels, const Executor& execu
               options.scale.value_or(1 / std::sqrt(static_cast<float>(q.shape[2]))),
               options.softcap.value_or(0),
               Mask{layer.window, layer.sinks, options.chunk.value_or(0), options.causal}};
+  queries_.form = layer.query_form;
   output_ = {out, lse_.empty() ? nullptr : lse_.data(), options.sink_logits, format.dtype};
   if (may_lack_room || may_overlap(array_of(q), array_of(out))) {
     auto* copy = scratch.take<std::byte>(tokens * heads * format.values.dim * size_of(out.dtype));

@@ -15,6 +15,7 @@ struct AttendedLayer {
   LaneFormat format;
   std::int64_t sinks = 0;
   std::int64_t window = 0;  // 0 for none.
+  QueryForm query_form{};
 };
 
 /// The queries, options and output of a call, checked. While it lasts, so does its thread count.

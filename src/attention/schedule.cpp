@@ -9,8 +9,13 @@ namespace {
 
 // In Workload's units, of which a core does 2,000 to 4,000 a microsecond.
 constexpr std::int64_t kCostWorthAThread = 16'000;
-constexpr std::int64_t kCostWorthAShare = 64'000;  // Unless that leaves a thread very few.
-constexpr std::int64_t kLargeShare = 500'000;      // Beside which starting one costs nothing.
+
+// A share starts by preparing its queries, and ends by merging their softmax. In any shape, that
+// costs about what four pages do.
+constexpr std::int64_t kPagesWorthAShare = 32;  // Unless that leaves a thread very few.
+constexpr std::int64_t kFewestPagesInAShare = 8;
+constexpr std::int64_t kPagesInALargeShare = 256;  // Beside which starting one costs nothing.
+constexpr std::int64_t kCheapestPage = 2'000;
 
 std::int64_t cost_of(const Workload& work, std::size_t pages) {
   return static_cast<std::int64_t>(pages) * work.cost_per_page;
@@ -18,12 +23,15 @@ std::int64_t cost_of(const Workload& work, std::size_t pages) {
 
 /// Calls `visit(cost)` for each share. A round takes half of what is left, within limits.
 template <class Visit>
-void for_each_share(std::int64_t total, std::int64_t threads, const Visit& visit) {
+void for_each_share(std::int64_t total, std::int64_t page, std::int64_t threads,
+                    const Visit& visit) {
   threads = std::clamp<std::int64_t>(total / kCostWorthAThread, 1, threads);
   const std::int64_t each = total / threads + 1;
   if (threads == 1) return visit(each);
-  const std::int64_t least = std::clamp(each / 4, kCostWorthAThread, kCostWorthAShare);
-  const std::int64_t most = std::max(each / 8, kLargeShare);
+  const std::int64_t least =
+      std::max({std::min(each / 4, kPagesWorthAShare * page),
+                std::min(each / 2, kFewestPagesInAShare * page), kCostWorthAThread});
+  const std::int64_t most = std::max(each / 8, kPagesInALargeShare * page);
   for (std::int64_t left = each; left > 0;) {
     const std::int64_t cost = left < 2 * least ? left : std::min(left / 2, most);
     for (std::int64_t i = 0; i < threads; ++i) visit(cost);
@@ -42,9 +50,13 @@ void number_parts(std::span<Segment> segments) {
 
 Schedule make_schedule(std::span<const Workload> blocks, int threads, Scratch& scratch) {
   std::int64_t total = 0;
-  for (const Workload& work : blocks) total += cost_of(work, work.pages);
+  std::int64_t page = kCheapestPage;
+  for (const Workload& work : blocks) {
+    total += cost_of(work, work.pages);
+    page = std::max(page, work.cost_per_page);
+  }
   std::size_t most_shares = 0;
-  for_each_share(total, threads, [&](std::int64_t /*cost*/) { ++most_shares; });
+  for_each_share(total, page, threads, [&](std::int64_t /*cost*/) { ++most_shares; });
 
   auto* segments = scratch.take<Segment>(blocks.size() + most_shares);
   auto* starts = scratch.take<std::size_t>(most_shares + 1);
@@ -53,7 +65,7 @@ Schedule make_schedule(std::span<const Workload> blocks, int threads, Scratch& s
   Segment next;
   std::int64_t done = 0;
   std::int64_t goal = 0;
-  for_each_share(total, threads, [&](std::int64_t cost) {
+  for_each_share(total, page, threads, [&](std::int64_t cost) {
     goal += cost;
     // A split costs memory and a merge, which a slightly more even share is not worth.
     const std::int64_t slack = goal > total ? 0 : cost / 16;

@@ -156,6 +156,10 @@ bool keys_have_moved(const Sequence& sequence, int layer) {
   });
 }
 
+void set_query_form(const Cache& cache, int layer, const QueryForm& form) {
+  Access::state(cache)->layers[layer].query_form = form;
+}
+
 void set_rope(const Cache& cache, int layer, const Rope& rope) {
   CacheState& state = *Access::state(cache);
   check_rope(rope, state.config(layer).format.keys.dim, message(" of layer ", layer));

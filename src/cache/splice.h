@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "attention/query_form.h"
 #include "tightkv/cache.h"
 
 namespace tightkv::detail {
@@ -51,5 +52,8 @@ bool keys_have_moved(const Sequence& sequence, int layer);
 
 /// Gives a layer another rope, by which no key has moved yet. No other call may be using the cache.
 void set_rope(const Cache& cache, int layer, const Rope& rope);
+
+/// Says how a layer's queries will come. No other call may be using the cache.
+void set_query_form(const Cache& cache, int layer, const QueryForm& form);
 
 }  // namespace tightkv::detail

@@ -10,7 +10,7 @@
 // - mul_add, to_floats, round_to_ints, any_greater.
 // - load_halves, store_halves: float16 <-> Floats.
 // - load_shorts, store_shorts: uint16 <-> Words.
-// - load_bytes, store_bytes: int8 <-> Ints.
+// - load_bytes, store_bytes: int8 <-> Ints. It may overload pack_bytes too.
 //
 // Its products come next:
 //

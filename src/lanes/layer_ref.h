@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "attention/query_form.h"
 #include "common/executor.h"
 #include "common/position_range.h"
 #include "kernels/kernels.h"
@@ -26,6 +27,7 @@ struct LayerConfig {
   bool shift_sinks = false;
   bool skip_values = false;
   bool scored = false;  // That of a new layer.
+  QueryForm query_form{};
 
   /// Null unless the layer is known to embed positions in its keys.
   [[nodiscard]] const Rope* rotary() const {

@@ -105,10 +105,12 @@ void observe_for_rounding(const LayerRef& ref, const Queries& queries, int head)
   const std::int64_t start = ref.layer.length - queries.tokens();
   Scratch scratch;
   auto* rows = scratch.take<float>(static_cast<std::size_t>(count) * width);
+  auto* whole = scratch.take<float>(ref.config.format.queries().width);  // With any latent's part.
   for (std::int64_t row = 0; row < count; ++row) {
     const std::int64_t token = sample.position(row / queries.group) - start;
-    queries.load_first(kernels, head, token * queries.group + row % queries.group,
-                       ref.config.format.keys.dim, rows + row * width);
+    queries.load(kernels, head, token * queries.group + row % queries.group, whole);
+    std::fill(std::copy_n(whole, ref.config.format.keys.dim, rows + row * width),
+              rows + (row + 1) * width, 0.0F);
   }
   if (const std::int64_t turn = newest_turn(lane); turn != 0) {
     kernels.turn(*ref.config.rope, -turn, rows, count, width);  // As they meet new keys.

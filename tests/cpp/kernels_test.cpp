@@ -56,6 +56,27 @@ TEST(Kernels, AttentionMatchesFloat64) {
   }
 }
 
+TEST(Kernels, LatentAttentionMatchesFloat64) {
+  for (const auto [format, usual_error] : kFormatCases) {
+    const LayerOptions layer{.kv_heads = 1,
+                             .head_dim = 24,
+                             .value_dim = 96,
+                             .format = format,
+                             .recent = 20,
+                             .latent = true};
+    Sequence sequence = Cache({.layers = {layer}}).sequence();
+    Step(0, 300, layer).attend(sequence);
+    for (const int tokens : {1, 8}) {  // Strips, and then panels.
+      Step step(tokens, tokens, layer, 4);
+      round_to_sixteenths(step.k);
+      round_to_sixteenths(step.v);
+      const std::vector<double> expected = expected_output(sequence, layer, step);
+      EXPECT_LE(relative_error(step.attend(sequence), expected),
+                format == Format::kExact ? 1e-5 : 0.02);
+    }
+  }
+}
+
 TEST(Kernels, HeadsOfAnySizeDoNotLeakIntoEachOther) {
   int trial = 0;
   for (const int dim : {1, 33, 80, 96, 100, 112, 192, 256, 512}) {

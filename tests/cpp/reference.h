@@ -55,7 +55,8 @@ struct Array {
 /// The inputs of one call to `attend`, and room for its output.
 struct Step {
   Step(unsigned seed, int tokens, const LayerOptions& layer, int group = 1)
-      : q(Array::normal(3 * seed, tokens, layer.kv_heads * group, layer.head_dim)),
+      : q(Array::normal(3 * seed, tokens, layer.kv_heads * group,
+                        layer.head_dim + (layer.latent ? layer.value_dim.value_or(0) : 0))),
         k(Array::normal(3 * seed + 1, tokens, layer.kv_heads, layer.head_dim)),
         v(Array::normal(3 * seed + 2, tokens, layer.kv_heads,
                         layer.value_dim.value_or(layer.head_dim))),
@@ -128,7 +129,9 @@ inline std::vector<double> expected_output(const Sequence& sequence, const Layer
         double logit = 0;
         for (int c = 0; c < step.k.dim; ++c)
           logit += double{query[c]} * lane.keys[i * step.k.dim + c];
-        const double weight = std::exp(logit / std::sqrt(static_cast<double>(step.k.dim)));
+        for (std::int64_t c = 0; c < step.q.dim - step.k.dim; ++c)  // A latent.
+          logit += double{query[step.k.dim + c]} * lane.values[i * step.v.dim + c];
+        const double weight = std::exp(logit / std::sqrt(static_cast<double>(step.q.dim)));
         sum += weight;
         for (int c = 0; c < step.v.dim; ++c) result[c] += weight * lane.values[i * step.v.dim + c];
       }

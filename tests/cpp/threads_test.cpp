@@ -14,9 +14,10 @@ namespace {
 constexpr std::int64_t kPageCost = 2048;  // For 4 rows of 128 channels.
 
 /// The pages in each share. Fails unless they cover each lane once, in order.
-std::vector<double> shares_for(const std::vector<std::size_t>& lanes, int threads) {
+std::vector<double> shares_for(const std::vector<std::size_t>& lanes, int threads,
+                               std::int64_t page_cost = kPageCost) {
   std::vector<detail::Workload> blocks(lanes.size());
-  for (std::size_t i = 0; i < lanes.size(); ++i) blocks[i] = {lanes[i], kPageCost};
+  for (std::size_t i = 0; i < lanes.size(); ++i) blocks[i] = {lanes[i], page_cost};
   detail::Scratch scratch;
   const detail::Schedule schedule = make_schedule(blocks, threads, scratch);
   std::vector<double> shares(schedule.shares());
@@ -55,6 +56,16 @@ std::vector<std::vector<std::size_t>> long_lanes() {
           {100, 3000, 100},
           {0, 30, 20'000, 0},
           std::vector<std::size_t>(300, 256)};
+}
+
+TEST(Schedule, OneOrTwoWideHeadsKeepSixteenThreadsEquallyBusyInFewShares) {
+  for (const std::int64_t page_cost : {6144, 12'288, 26'112, 108'800}) {
+    for (const auto& lanes : {std::vector<std::size_t>{500}, {500, 500}, {2048}}) {
+      const std::vector<double> shares = shares_for(lanes, 16, page_cost);
+      EXPECT_LT(lateness(shares, std::vector<double>(16, 1)), 1.1) << page_cost;
+      EXPECT_LE(shares.size(), 3 * 16U) << page_cost;
+    }
+  }
 }
 
 TEST(Schedule, ThreadsGetEqualWorkHoweverLanesDiffer) {

@@ -139,6 +139,7 @@ void CacheBuffer::announce_leaving(std::string_view why_the_rest) const {
     by_cause[own.empty() ? why_the_rest : own].push_back(number);
   }
   by_cause.erase("");
+  by_cause.erase(indexer_refusal().what());
   for (const auto& [why, numbers] : by_cause)
     report({"leaving ", describe_layers(numbers), " to llama.cpp's own cache, because ", why});
 }

@@ -33,10 +33,12 @@ constexpr auto kKnownTypes = std::to_array<KnownType>({
 CacheType cache_type(const ggml::Host& host, int type) {
   if (type == ggml::kFloat16) return {};
   const ggml::TypeTraits& traits = *host.get_type_traits(type);
-  const auto* known = std::find_if(kKnownTypes.begin(), kKnownTypes.end(), [&](const KnownType& each) {
-    return each.name == host.type_name(type) && traits.name == host.type_name(type) &&
-           std::cmp_equal(each.numbers, traits.block_numbers) && each.bytes == traits.block_bytes;
-  });
+  const auto* known =
+      std::find_if(kKnownTypes.begin(), kKnownTypes.end(), [&](const KnownType& each) {
+        return each.name == host.type_name(type) && traits.name == host.type_name(type) &&
+               std::cmp_equal(each.numbers, traits.block_numbers) &&
+               each.bytes == traits.block_bytes;
+      });
   if (known == kKnownTypes.end() || traits.to_floats == nullptr || traits.from_floats == nullptr) {
     throw Unservable(detail::message("their type is ", host.type_name(type)),
                      "leave out -ctk and -ctv, and choose a format with TIGHTKV_FORMAT");

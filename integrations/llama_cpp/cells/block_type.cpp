@@ -66,7 +66,8 @@ void BlockType::quantize(const float* from, std::size_t count, const std::byte* 
   }
   for (std::size_t i = 0; i < count / numbers; ++i, remainder += remainder_bytes_of(numbers)) {
     std::copy_n(remainder, header_bytes, blocks + i * bytes);
-    if (has_byte_codes) find_byte_codes(from + i * numbers, remainder + header_bytes, blocks + i * bytes);
+    if (has_byte_codes)
+      find_byte_codes(from + i * numbers, remainder + header_bytes, blocks + i * bytes);
   }
   if (has_byte_codes) return;
 
@@ -75,8 +76,8 @@ void BlockType::quantize(const float* from, std::size_t count, const std::byte* 
   std::array<float, detail::kMaxHeadDim> best;
   to_floats(blocks, kept.data(), size);
   to_floats(nearest.data(), best.data(), size);
-  const float noise =
-      squared_distance(from, best.data(), count) * static_cast<float>(numbers) / static_cast<float>(count);
+  const float noise = squared_distance(from, best.data(), count) * static_cast<float>(numbers) /
+                      static_cast<float>(count);
   for (std::size_t first = 0; first < count; first += numbers) {
     if (squared_distance(from + first, &kept[first], numbers) > kMostDistance * noise)
       std::copy_n(&nearest[bytes_of(first)], bytes, blocks + bytes_of(first));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cache/own_memory.h"
+#include "cache/splice.h"
 #include "cells/token_rows.h"
 
 namespace tightkv::llama {
@@ -50,6 +51,11 @@ PagedCells::PagedCells(const CacheOptions& options, ServedTensors& tensors, Cell
       staging_(cache_),
       excerpts_(cache_) {
   detail::allow_discarding(cache_);
+  for (int layer = 0; layer < layers_of(cache_); ++layer) {
+    detail::set_query_form(
+        cache_, layer,
+        {is_latent(cache_) ? dim_of(cache_, {layer, kValues}) : 0, tensors.layer(layer).mixed});
+  }
   take_tokens();
   slabs_.take_ranges();
 }
@@ -132,26 +138,7 @@ void PagedCells::stage(Part tensor, Tensor rows, std::span<const std::uint8_t> w
   if (tensor.side != kKeys) return;
   const MutableTensor keys = staging_.rows(tensor);
   for (std::int64_t token = 0; token < keys.shape[0]; ++token)
-    hadamard(numbers_of(keys, token), tensors_.layer(tensor.layer).mixed);
-}
-
-void PagedCells::attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-                        const AttendOptions& options) {
-  Batch& batch = *batch_;  // NOLINT(*-optional-access)
-  const int mixed = tensors_.layer(layer).mixed;
-  if (mixed == 0 && !is_latent(cache_)) return batch.attend(layer, mask, q, out, options);
-  detail::Scratch scratch;
-  const MutableTensor own = room_for(q.shape[0], q, scratch);
-  const std::int64_t latent = is_latent(cache_) ? dim_of(cache_, {layer, kValues}) : 0;
-  for (std::int64_t token = 0; token < q.shape[0]; ++token) {
-    for (std::int64_t head = 0; head < q.shape[1]; ++head) {
-      const auto* from = reinterpret_cast<const float*>(detail::row_of(q, token, head));
-      std::rotate_copy(from, from + latent, from + q.shape[2],
-                       reinterpret_cast<float*>(detail::row_of(own, token, head)));
-    }
-    hadamard(numbers_of(own, token), mixed);
-  }
-  batch.attend(layer, mask, read_only(own), out, options);
+    detail::hadamard(numbers_of(keys, token), tensors_.layer(tensor.layer).mixed);
 }
 
 void PagedCells::end_piece() {

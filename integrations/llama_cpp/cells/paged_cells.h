@@ -30,10 +30,8 @@ class PagedCells {
   /// Null unless one is in hand.
   [[nodiscard]] Batch* batch() { return batch_ ? &*batch_ : nullptr; }
 
-  /// These take a tensor's new rows, and the queries, as llama.cpp has them. See Staging and Batch.
+  /// Takes a tensor's new rows as llama.cpp has them. See Staging.
   void stage(Part tensor, Tensor rows, std::span<const std::uint8_t> wanted = {});
-  void attend(int layer, MaskId mask, const Tensor& q, const MutableTensor& out,
-              const AttendOptions& options);
 
   /// Follows each piece of a graph, and ends the batch unless a later piece has more of it.
   void end_piece();

@@ -1,9 +1,9 @@
 #include "cells/row_form.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
+#include "attention/query_form.h"
 #include "formats/rotation.h"
 
 namespace tightkv::llama {
@@ -15,9 +15,9 @@ constexpr std::array kBothSides{kKeys, kValues};
 
 /// Returns whether they are all finite.
 bool load_halves(const void* halves, std::size_t count, float* to) {
-  return detail::active_kernels().load_row(static_cast<const std::byte*>(halves), DType::kFloat16, 1,
-                                           static_cast<int>(count), to) <
-         detail::overflow_of(DType::kFloat32);
+  return detail::active_kernels().load_row(static_cast<const std::byte*>(halves), DType::kFloat16,
+                                           1, static_cast<int>(count),
+                                           to) < detail::overflow_of(DType::kFloat32);
 }
 
 void store_halves(const float* from, std::size_t count, void* halves) {
@@ -26,26 +26,6 @@ void store_halves(const float* from, std::size_t count, void* halves) {
 }
 
 }  // namespace
-
-void hadamard(std::span<float> numbers, int size) {
-  if (size == 0) return;
-  const float norm = 1 / std::sqrt(static_cast<float>(size));
-  for (std::size_t i = 0; i < numbers.size(); i += 4) {
-    float* x = &numbers[i];
-    const std::array pairs{x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]};
-    x[0] = (pairs[0] + pairs[2]) * norm;
-    x[1] = (pairs[1] + pairs[3]) * norm;
-    x[2] = (pairs[0] - pairs[2]) * norm;
-    x[3] = (pairs[1] - pairs[3]) * norm;
-  }
-  for (std::size_t half = 4; half < static_cast<std::size_t>(size); half *= 2) {
-    for (std::size_t first = 0; first < numbers.size(); first += 2 * half) {
-      float* __restrict low = &numbers[first];
-      float* __restrict high = low + half;
-      for (std::size_t i = 0; i < half; ++i) high[i] = std::exchange(low[i], low[i] + high[i]) - high[i];
-    }
-  }
-}
 
 RowForm::RowForm(const Rows& tensor, Side side, const LayerShape& shape, int mixed)
     : heads_(shape.heads),
@@ -78,7 +58,7 @@ void RowForm::dequantize(const std::byte* head, std::uint16_t* halves, std::byte
   if (quantized_) {
     grid.to_floats(head, floats.data(), count);
     grid.keep_remainder(head, dim(), remainder);
-    hadamard({floats.data(), dim()}, mixed_);
+    detail::hadamard({floats.data(), dim()}, mixed_);
     return store_halves(floats.data(), dim(), halves);
   }
   std::memcpy(halves, head, head_bytes());
@@ -93,8 +73,9 @@ void RowForm::quantize(const std::uint16_t* halves, const std::byte* remainder,
   const BlockType& grid = *grid_;  // NOLINT(*-optional-access)
   alignas(64) std::array<float, kMaxHeadDim> floats;
   // In every type, those bytes are NaN.
-  if (!load_halves(halves, dim(), floats.data())) return void(std::memset(head, 0xff, head_bytes()));
-  hadamard({floats.data(), dim()}, mixed_);
+  if (!load_halves(halves, dim(), floats.data()))
+    return void(std::memset(head, 0xff, head_bytes()));
+  detail::hadamard({floats.data(), dim()}, mixed_);
   if (quantized_) return grid.quantize(floats.data(), dim(), remainder, head);
   if (remainder != nullptr) {
     std::array<std::byte, 2 * kMaxHeadDim> blocks;

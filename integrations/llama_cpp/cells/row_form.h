@@ -9,9 +9,6 @@
 
 namespace tightkv::llama {
 
-/// The orthonormal Hadamard transform of each so many numbers. It is its own inverse.
-void hadamard(std::span<float> numbers, int size);
-
 /// Turns a row of one of llama.cpp's tensors into the float16 rows that pages take, and back. Those
 /// have keys as RoPE left them, and a latent apart. It allocates nothing.
 class RowForm {

@@ -36,13 +36,16 @@ ServedTensors::ServedTensors(std::vector<LayerRows> tensors, ModelDescription la
     for (const Side side : {kKeys, kValues}) {
       if (side == kValues && shape.latent) continue;
       const Rows& rows = tensors_[layer][side];
-      const Served& tensor = served_.emplace_back(Served{
-          rows, {rows, side, shape, layers_[layer].mixed}, side == kValues && shape.by_channel, {}});
+      const Served& tensor = served_.emplace_back(Served{rows,
+                                                         {rows, side, shape, layers_[layer].mixed},
+                                                         side == kValues && shape.by_channel,
+                                                         {}});
       remainder_bytes_ += tensor.form.remainder_bytes();
       one_row_.resize(std::max(one_row_.size(), rows.row_bytes));
       if (tensor.by_channel) image_row_bytes = std::max(image_row_bytes, rows.row_bytes);
       if (tensor.form.changes_nothing() && !tensor.by_channel) continue;
-      room_row_bytes_ = std::max(room_row_bytes_, kHalf * (tensor.form.size_of(kKeys) + tensor.form.size_of(kValues)));
+      room_row_bytes_ = std::max(
+          room_row_bytes_, kHalf * (tensor.form.size_of(kKeys) + tensor.form.size_of(kValues)));
     }
   }
   room_ = reserved(2 * room_row_bytes_ * std::min(kRowsAtOnce, cells.size()));
@@ -77,7 +80,8 @@ ServedTensors::Place ServedTensors::place_of(const Served& tensor, std::size_t o
   const std::size_t in_stream = cells_.cells_per_stream();
   const std::size_t line = offset / kHalf / in_stream;
   const std::size_t channels = tensor.rows.row_bytes / kHalf;
-  return {line % channels, static_cast<Cell>(line / channels * in_stream + offset / kHalf % in_stream)};
+  return {line % channels,
+          static_cast<Cell>(line / channels * in_stream + offset / kHalf % in_stream)};
 }
 
 /// Calls `visit(from, to)` on several threads, for ranges that cover the cells.
@@ -147,7 +151,8 @@ bool ServedTensors::read_rows(PagedCells& pages, Part name, Cell first, Cell sto
     }
     for_each_range(start, end, [&](Cell from, Cell to) {
       for (Cell cell = from; cell < to; ++cell) {
-        const bool as_it_came = cells_[cell].restored && !(name.side == kKeys && cells_[cell].moved);
+        const bool as_it_came =
+            cells_[cell].restored && !(name.side == kKeys && cells_[cell].moved);
         form.encode(halves(tensor, cell - start), as_it_came ? tensor.remainder(cell) : nullptr,
                     out + (cell - first) * form.row_bytes());
       }

@@ -20,8 +20,9 @@ enum class Reading : std::uint8_t {
   kToCompute,  // They are plain, and an empty cell is zeros.
 };
 
-/// The tensors that pages stand in for, as llama.cpp reads and writes them: in bytes of any type and
-/// order. A Part names a tensor by its layer among those served. All its memory is reserved at once.
+/// The tensors that pages stand in for, as llama.cpp reads and writes them: in bytes of any type
+/// and order. A Part names a tensor by its layer among those served. All its memory is reserved at
+/// once.
 class ServedTensors {
  public:
   /// Both lists have only the layers that are served. Throws Unservable.

@@ -162,7 +162,7 @@ void AttentionNode::forget_unused_cells(CellCache& cache) const {
 void AttentionNode::attend(CellCache& cache, MaskId mask_id, int threads, float* out) const {
   AttendOptions options = options_;
   options.threads = threads;
-  cache.pages()->attend(
+  cache.pages()->batch()->attend(
       cache.paged_layer(layer_), mask_id, q_,
       MutableTensor::contiguous(out, DType::kFloat32, q_.shape[0], q_.shape[1], shape_.value_dim),
       options);

@@ -7,7 +7,6 @@
 #include <exception>
 #include <functional>
 #include <map>
-#include <memory>
 #include <utility>
 
 #include "buffer/hooks.h"
@@ -197,16 +196,25 @@ class CacheUse {
         attention.attend(cache, mask, threads, out);
       });
     }
-    // The queries are gone by the last node, whose own memory is not free before.
-    const auto waiting = std::make_shared<std::vector<float>>();
+    // The queries are gone by the last node, whose own memory is not free before. So the result
+    // waits where the logits would, if they stay there and have the room.
+    const ggml::Tensor& logits = *node.node;
+    const bool fits = logits.data == node.unfused->soft_max->data &&
+                      std::cmp_greater_equal(host_.nelements(&logits), attention.result_size());
+    float* waiting = fits ? static_cast<float*>(logits.data) : room_for(attention.result_size());
     stand_in(*node.node, [&cache, attention, mask, waiting](int threads) {
-      waiting->resize(attention.result_size());
-      attention.attend(cache, mask, threads, waiting->data());
+      attention.attend(cache, mask, threads, waiting);
     });
     for (ggml::Tensor* other : node.unfused->between) idle_nodes_.emplace_back(host_, *other);
     stand_in(*node.unfused->result, [attention, waiting, result = node.unfused->result](int) {
-      attention.copy_by_head(std::exchange(*waiting, {}).data(), *result);
+      attention.copy_by_head(waiting, *result);
     });
+  }
+
+  /// The layers take turns in it.
+  float* room_for(std::size_t floats) {
+    if (rooms_.empty() || rooms_.back().size() < floats) rooms_.emplace_back(floats);
+    return rooms_.back().data();
   }
 
   void stand_in(ggml::Tensor& node, OwnNode::Work work) {
@@ -221,6 +229,7 @@ class CacheUse {
   std::unique_lock<std::mutex> lock_;
   std::vector<ggml::Tensor*> touching_;
   std::optional<ShiftNodes> shift_;
+  std::vector<std::vector<float>> rooms_;
   std::deque<OwnNode> own_nodes_;
   std::deque<Substitution> idle_nodes_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <string_view>
 
 #include "buffer/hooks.h"
 #include "common/errors.h"
@@ -53,7 +54,8 @@ std::vector<LayerNode> layer_nodes(const ggml::Host& host, const CacheBuffer& bu
   std::vector<LayerNode> nodes;
   for (ggml::Tensor* node : touching) {
     if (std::count(reading_values.begin(), reading_values.end(), node) != 0) continue;
-    LayerNode& added = nodes.emplace_back(LayerNode{LayerNode::kOther, layer_of(buffer, *node), node});
+    LayerNode& added =
+        nodes.emplace_back(LayerNode{LayerNode::kOther, layer_of(buffer, *node), node});
     if (const auto found = unfused.find(node); found != unfused.end())
       added.unfused = std::move(found->second);
     if (node->op == host.ops.attention || added.unfused) added.kind = LayerNode::kAttention;
@@ -68,12 +70,17 @@ bool is_batch(std::span<const LayerNode> nodes) {
                      [](const LayerNode& node) { return node.kind != LayerNode::kOther; });
 }
 
+Unservable indexer_refusal() { return Unservable("they belong to an indexer"); }
+
 Unservable refusal_of(const ggml::Host& host, const LayerNode& other) {
+  if (std::string_view(host.op_name(other.node->op)) == "LIGHTNING_INDEXER")
+    return indexer_refusal();
   if (other.node->op == host.ops.mul_mat) {
     return Unservable("their attention is computed in pieces, or in an unknown way",
                       "if flash attention is off, pass -fa on");
   }
-  return Unservable(detail::message("the model applies ", host.op_name(other.node->op), " to them"));
+  return Unservable(
+      detail::message("the model applies ", host.op_name(other.node->op), " to them"));
 }
 
 void check_apart(const UnfusedAttention& attention, std::span<ggml::Tensor* const> piece) {

@@ -35,6 +35,10 @@ bool is_batch(std::span<const LayerNode> nodes);
 /// Why a batch cannot have a node of the kind kOther.
 Unservable refusal_of(const ggml::Host& host, const LayerNode& other);
 
+/// That of a cache from which a model computes its masks. It gets no line, since the cache that is
+/// attended through those masks has one for the same layers.
+Unservable indexer_refusal();
+
 /// Throws Unservable if the piece uses the nodes' results on the way in any other way.
 void check_apart(const UnfusedAttention& attention, std::span<ggml::Tensor* const> piece);
 

@@ -17,7 +17,8 @@ std::optional<UnfusedAttention> UnfusedAttention::ending_in(const ggml::Host& ho
   }
   if (member_of(found.logits->src[0]) == nullptr) return std::nullopt;
   // Values that lie by token, as a latent does, are transposed into a copy.
-  if (member_of(found.values) == nullptr && std::string_view(host.op_name(found.values->op)) == "CONT") {
+  if (member_of(found.values) == nullptr &&
+      std::string_view(host.op_name(found.values->op)) == "CONT") {
     found.between.push_back(node.src[0]);
     found.values = found.values->src[0];
   }

@@ -41,4 +41,10 @@ TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
   _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 }
 
+TIGHTKV_INLINE Words pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const __m256i by_half = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
+                                             _mm256_packs_epi32(__m256i(c), __m256i(d)));
+  return Words(_mm256_permutevar8x32_epi32(by_half, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 #include "kernels/generic/vector-inl.h"

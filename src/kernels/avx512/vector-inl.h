@@ -43,6 +43,13 @@ TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(kAll, __m512i(x)));
 }
 
+TIGHTKV_INLINE Words pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const __m512i by_quarter = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)),
+                                                _mm512_packs_epi32(__m512i(c), __m512i(d)));
+  return Words(_mm512_maskz_permutexvar_epi32(
+      kAll, _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), by_quarter));
+}
+
 /// See generic/exponential-inl.h. The polynomial is the same fit, on [0, 1].
 TIGHTKV_INLINE Floats rough_exp2(Floats x) {
   const Floats fraction = _mm512_maskz_reduce_ps(kAll, x, _MM_FROUND_TO_NEG_INF);

@@ -30,8 +30,8 @@ class AnchorRemover {
     scale_row(dual_, width, 1 / std::max(sum_of_squares(dual_, width), 1.0F));
   }
 
-  /// Returns the gains.
-  Ints remove_from(Floats* column, const EncodeOptions& options) const {
+  /// Stores the gains, and returns the largest magnitude that is left of each token.
+  Floats remove_from(Floats* column, const EncodeOptions& options, std::int8_t* stored) const {
     const Floats dot =
         fold_column<Reduction::kSum>(width_, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
           return mul_add(column[i], splat(dual_[i]), sum);
@@ -39,9 +39,11 @@ class AnchorRemover {
     Ints gains = round_to_ints(clamp(dot / peak_ / kGainUnit, -127, 127));
     if (options.gaussian_step == 0) gains = where_range_narrows(column, gains);
     const Floats factor = to_floats(gains) * -kGainUnit;
-    TIGHTKV_PRAGMA(GCC unroll 4)
-    for (int i = 0; i < width_; ++i) column[i] = mul_add(factor, splat(anchor_[i]), column[i]);
-    return gains;
+    store_bytes(stored, gains);
+    const float* anchor = anchor_;
+    return fold_column<Reduction::kMax>(width_, [&](int i, Floats peak) TIGHTKV_INLINE_LAMBDA {
+      return max(abs(column[i] = mul_add(factor, splat(anchor[i]), column[i])), peak);
+    });
   }
 
  private:
@@ -103,8 +105,8 @@ void encode(const PageView& open, const PageView& sealed, Side side, const Encod
   const AnchorRemover anchor(target.anchors, width, scratch);
   for (int slot = 0; slot < kPageTokens; slot += kLanes) {
     Floats* column = columns + Index{slot / kLanes} * width;
-    store_bytes(target.gains + slot, anchor.remove_from(column, options));
-    const Floats scales = ColumnRounder(column, width, target.bits).round(options, codes);
+    const Floats peak = anchor.remove_from(column, options, target.gains + slot);
+    const Floats scales = ColumnRounder(column, peak, width, target.bits).round(options, codes);
     store_as(DType::kBFloat16, target.scales + slot, scales);
     if (side == Side::kKeys) {
       pack_codes(codes, width, target.bits, target.words() + slot, kPageTokens);

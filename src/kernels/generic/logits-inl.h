@@ -88,12 +88,23 @@ class LogitReader {
            kPageTokens, width_, round_up(seen, kCapacityStep), false, &prefetcher_},
           rows, page.dtype);
     } else {
-      code_product<Side::kKeys>({prepared_.rounded().from(row, width_), page.keys.words(), width_,
-                                 kPageTokens, out, &prefetcher_},
+      code_product<Side::kKeys>({prepared_.rounded().from<Side::kKeys>(row), page.keys.words(),
+                                 width_, kPageTokens, out, &prefetcher_},
                                 rows, page.keys.bits);
     }
     irregular_ = !is_regular(queries_, page, row, rows);
     if (latent_ != nullptr) find_latent_logits(row, rows);
+  }
+
+  /// Whether a logit of the block is just `plain_logit`.
+  [[nodiscard]] TIGHTKV_INLINE bool is_plain(const PageView& page) const {
+    return page.keys.bits != 0 && page.anchors == 1 && !irregular_ && latent_ == nullptr;
+  }
+
+  /// For vector number `v` of a row's products. `dot` is the row's, and `base` is added.
+  [[nodiscard]] TIGHTKV_INLINE Floats plain_logit(Index v, Floats product, Floats dot,
+                                                  Floats base) const {
+    return mul_add(product, keys_.scales[v], mul_add(keys_.gains(0)[v], dot, base));
   }
 
   /// The second step, in place, for some of the block's rows. Logits are -infinity where a query
@@ -111,7 +122,7 @@ class LogitReader {
         x = mul_add(gains[v], dots[r], x * scales[v]);
         tops[r] = max(x, tops[r]);
       });
-      if (page.anchors == 1 && !irregular_ && latent_ == nullptr) return;
+      if (is_plain(page)) return;
       for (int id = 1; id < page.anchors; ++id) {
         anchor_dots(id, row, dots);
         gains = keys_.gains(id);
@@ -128,17 +139,6 @@ class LogitReader {
     if (irregular_) cap_and_mask(page, row, kRows, logits);
     for_each_element<kRows>(logits, [&](Index r, Index /*v*/, Floats x)
                                         TIGHTKV_INLINE_LAMBDA { tops[r] = max(x, tops[r]); });
-  }
-
- private:
-  [[gnu::noinline]] void find_latent_logits(int row, int rows) {
-    block_row_ = row;
-    latent_->reader.multiply(latent_->page, row, rows, latent_logits_);
-    for_each_strip(0, rows, [&]<int kRows>(int first) TIGHTKV_INLINE_LAMBDA {
-      Floats tops[kRows];
-      latent_->reader.finish(latent_->page, row + first, latent_logits_ + first * kPageVectors,
-                             tops);
-    });
   }
 
   /// The anchors' part can dwarf the rest, so it uses the unrounded query.
@@ -160,6 +160,17 @@ class LogitReader {
       }
     }
     reduce_each<Reduction::kSum>(dots);
+  }
+
+ private:
+  [[gnu::noinline]] void find_latent_logits(int row, int rows) {
+    block_row_ = row;
+    latent_->reader.multiply(latent_->page, row, rows, latent_logits_);
+    for_each_strip(0, rows, [&]<int kRows>(int first) TIGHTKV_INLINE_LAMBDA {
+      Floats tops[kRows];
+      latent_->reader.finish(latent_->page, row + first, latent_logits_ + first * kPageVectors,
+                             tops);
+    });
   }
 
   [[gnu::noinline]] void cap_and_mask(const PageView& page, int row, int rows,

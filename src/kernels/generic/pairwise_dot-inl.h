@@ -4,10 +4,9 @@
 template <int kBits, bool kSigned>
 struct Dot {
   // Two groups of narrow codes fit 16 bits. Queries' pairs are bounded, and 16 * 15 * 128 < 2^15.
-  // Weights have no sign, so their sums can start at the bottom of the range. A pair of 8-bit codes
+  // Weights count against levels, and 32 * 7.5 * 127 < 2^15. A pair of 8-bit codes
   // fits only once they are centred: 2 * 128 * 127.
   static constexpr bool kNarrow = kBits < 8;
-  static constexpr std::uint32_t kStart = kSigned ? 0 : 0x80008000;
   static constexpr int kBias = kNarrow ? 0 : 128;
 
   TIGHTKV_INLINE static Ints add(Ints sum, Words codes, Words coefficients) {
@@ -21,7 +20,7 @@ struct Dot {
     }
   }
 
-  TIGHTKV_INLINE static Ints widen(Ints sum) { return widen_pairs(sum) + (kSigned ? 0 : 0x10000); }
+  TIGHTKV_INLINE static Ints widen(Ints sum) { return widen_pairs(sum); }
 };
 
 /// A pair of products fits 16 bits because the pair of coefficients adds up to a byte at most. With

@@ -22,9 +22,9 @@ class PreparedQueries {
         facing_(queries.data),
         turned_(scratch.take<float>(Index{queries.count} * width_)),
         rotated_(scratch.take<float>(Index{queries.count} * width_)),
-        // With room to read a whole vector at the end of the last row.
-        rounded_{scratch.take<std::int8_t>(Index{queries.count} * width_ + sizeof(Words)),
-                 scratch.take<float>(queries.count), scratch.take<float>(queries.count)} {}
+        rounded_{scratch.take<std::int8_t>(queries.count * kRowBytes<Side::kKeys>),
+                 scratch.take<float>(queries.count), scratch.take<std::uint32_t>(queries.count)},
+        sums_(scratch.take<float>(queries.count)) {}
 
   /// Makes the form that this page needs. Returns whether that had to be made anew.
   TIGHTKV_INLINE bool meet(const PageView& page) {
@@ -33,7 +33,7 @@ class PreparedQueries {
     if (page.keys.bits == 0) return !std::exchange(facing_used_, true);
     if (is_rounded_ && same_balance(balance_, page.keys.balance, width_)) [[likely]]
       return false;
-    round_queries(page.keys.balance);
+    round_queries(page.keys);
     return true;
   }
 
@@ -43,6 +43,7 @@ class PreparedQueries {
   /// For sealed keys: balanced and rotated, and then also rounded.
   [[nodiscard]] const float* rotated() const { return rotated_; }
   [[nodiscard]] const ByteRows& rounded() const { return rounded_; }
+  [[nodiscard]] float sum_of_rounded(Index row) const { return sums_[row]; }
 
  private:
   /// Moving keys later is the same as moving the queries earlier by as much.
@@ -57,7 +58,8 @@ class PreparedQueries {
                      width_);
   }
 
-  [[gnu::noinline]] void round_queries(const std::int8_t* balance) {
+  [[gnu::noinline]] void round_queries(const SideView& keys) {
+    const std::int8_t* balance = keys.balance;
     is_rounded_ = true;
     balance_ = balance;
     std::copy_n(facing(), Index{queries_.count} * width_, rotated_);
@@ -65,10 +67,23 @@ class PreparedQueries {
       float* query = rotated_ + row * width_;
       if (balance != nullptr) apply_balance(balance, query, width_);
       rotate<Shape::kRow>(as_vectors(query), width_, 1 / kHeadroom);
-      Floats peak[]{splat(largest_magnitude(query, width_))};
-      if (bounds_pairs_) peak[0] = max(largest_pairs(as_vectors(query)), peak[0]);
-      round_to_bytes(as_vectors(query), width_ / kLanes, peak, rounded_.from(row, width_));
+      Floats peak = splat(std::max(largest_magnitude(query, width_), kTiny));
+      if (bounds_pairs_) peak = max(largest_pairs(as_vectors(query)), peak);
+      round_query(row, reduce<Reduction::kMax>(peak), keys.bits);
     }
+  }
+
+  void round_query(Index row, float peak, int bits) {
+    rounded_.steps[row] = peak * (1.0F / 127);
+    Words sum{};  // Unsigned, since NaN rounds to anything.
+    for (Index i = 0; i < width_; i += kLanes) {
+      const Ints rounded = round_to_ints(load(rotated_ + row * width_ + i) * (127 / peak));
+      store_bytes(rounded_.from<Side::kKeys>(row).bytes + i, rounded);
+      sum += Words(rounded);
+    }
+    sums_[row] = static_cast<float>(static_cast<std::int32_t>(reduce<Reduction::kSum>(sum)));
+    rounded_.starts[row] =
+        first_lane(round_to_ints(splat(sums_[row] * level_offset_of<true>(bits))));
   }
 
   template <class V>
@@ -94,4 +109,5 @@ class PreparedQueries {
   float* turned_;   // [count][width]
   float* rotated_;  // [count][width]
   ByteRows rounded_;
+  float* sums_;  // [count]
 };

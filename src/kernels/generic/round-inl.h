@@ -15,11 +15,10 @@ TIGHTKV_INLINE Floats fold_column(int width, const Step& step) {
 /// Rounds kLanes tokens, a column of `width` channels, to codes.
 class ColumnRounder {
  public:
-  /// Scales each token of `column` to a largest magnitude of 1, so that squares stay in range.
-  ColumnRounder(Floats* column, int width, int bits)
-      : column_(column), width_(width), middle_(middle_code(bits)) {
-    peak_ = fold_column<Reduction::kMax>(
-        width, [&](int i, Floats peak) TIGHTKV_INLINE_LAMBDA { return max(abs(column[i]), peak); });
+  /// Scales each token of `column` from its largest magnitude, `peak`, to 1, so that squares stay
+  /// in range.
+  ColumnRounder(Floats* column, Floats peak, int width, int bits)
+      : column_(column), width_(width), middle_(middle_code(bits)), peak_(peak) {
     const Floats inverse = 1.0F / max(peak_, splat(kTiny));
     energy_ = fold_column<Reduction::kSum>(width, [&](int i, Floats sum) TIGHTKV_INLINE_LAMBDA {
       const Floats x = column[i] *= inverse;
@@ -56,15 +55,21 @@ class ColumnRounder {
   [[nodiscard]] Floats best_density(Floats likely) const {
     constexpr int kTries = 3;
     const Floats densities[kTries]{splat(middle_), likely * 0.98F, likely * 1.07F};
+    // Levels are symmetric, and twice one is odd. Floats from 2^24 on are even, so adding this and
+    // taking it off again rounds to an odd number, from a half on.
+    constexpr float kOddRounder = 0x1p24F - 1;
+    const Floats twice[kTries]{densities[0] * 2, densities[1] * 2, densities[2] * 2};
+    const Floats least = 0.51F / min(twice[0], twice[1]);
     Floats dots[kTries]{};
     Floats norms[kTries]{};
     TIGHTKV_PRAGMA(GCC unroll 2)
     for (int i = 0; i < width_; ++i) {
-      const Floats size = abs(column_[i]);  // Levels are symmetric: 1/2, 3/2, ... `middle_`.
+      const Floats size = abs(column_[i]);
+      const Floats raised = max(size, least);
       TIGHTKV_UNROLL
       for (int t = 0; t < kTries; ++t) {
-        const Floats below = mul_add(size, densities[t], splat(-0.5F));
-        const Floats level = min(to_floats(round_to_ints(below)) + 0.5F, splat(middle_));
+        Floats level = mul_add(raised, twice[t], splat(kOddRounder)) - kOddRounder;
+        if (t != 0) level = min(level, splat(2 * middle_));
         dots[t] = mul_add(level, size, dots[t]);
         norms[t] = mul_add(level, level, norms[t]);
       }
@@ -90,9 +95,10 @@ class ColumnRounder {
     const ColumnRounder self = *this;  // Which storing a code cannot change.
     return unbiased_scale(
         fold_column<Reduction::kSum>(width_, [&](int i, Floats dot) TIGHTKV_INLINE_LAMBDA {
-          const Ints code = self.code_of(self.column_[i], density);
+          const Floats x = self.column_[i];
+          const Ints code = self.code_of(x, density);
           codes[i] = Words(code);
-          return mul_add(self.level_of(code), self.column_[i], dot);
+          return mul_add(self.level_of(code), x, dot);
         }));
   }
 
@@ -160,6 +166,6 @@ class ColumnRounder {
   const Floats* column_;
   int width_;
   float middle_;
-  Floats peak_{};
+  Floats peak_;
   Floats energy_{};
 };

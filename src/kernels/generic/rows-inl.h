@@ -99,7 +99,9 @@ inline void load_exact_column(const PageView& page, Side side, int slot, Floats*
   const int width = side_of(page, side).width;
   if (side == Side::kValues) return rows_to_column(first, page.dtype, width, column);
   const Index stride = Index{page.capacity} * size_of(page.dtype);
-  for (int i = 0; i < width; ++i) column[i] = load_as(page.dtype, first + i * stride);
+  const DType dtype = page.dtype;
+  TIGHTKV_PRAGMA(GCC unroll 8)
+  for (int i = 0; i < width; ++i) column[i] = load_as(dtype, first + i * stride);
 }
 
 /// One head's rows lie too far apart for the hardware's prefetcher.
@@ -123,6 +125,7 @@ inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const Pa
   const int count = static_cast<int>(tokens.shape[0]) / kBatch * kBatch;
   const std::byte* rows = row_of(tokens, 0, head);
   const Index row_bytes = 2 * tokens.strides[0];
+  const Index capacity = page.capacity;
   Words top{};  // The largest magnitude's bits, at the top of a word.
   const auto read = [&](Index token, Index channel) TIGHTKV_INLINE_LAMBDA {
     const auto pairs = load<Words>(rows + token * row_bytes + 2 * channel);
@@ -149,7 +152,7 @@ inline int copy_short_tokens(const Tensor& tokens, int head, Side side, const Pa
         transpose(squares[odd]);
         TIGHTKV_UNROLL
         for (Index i = 0; i < kLanes; ++i) {
-          store(target + 2 * (channel + 2 * i + odd) * page.capacity, squares[odd][i]);
+          store(target + 2 * (channel + 2 * i + odd) * capacity, squares[odd][i]);
         }
       }
     }

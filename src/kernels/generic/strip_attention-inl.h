@@ -10,10 +10,12 @@ class StripAttention {
         state_(state),
         logits_(format, queries, prefetcher_, scratch),
         values_(scratch),
-        weights_(scratch.take<Floats>(Index{state.rows} * kPageVectors)),
+        block_(scratch.take<Floats>(Index{kBlockRows} * kPageVectors)),
+        scaled_(scratch.take<Floats>(Index{state.rows} * kPageVectors)),
+        peaks_(scratch.take<Floats>(state.rows)),
         rounded_{scratch.take<std::int8_t>(Index{kWaitingSlots} * state.rows * kPageTokens),
                  scratch.zeros<float>(kWaitingSlots * state.rows),
-                 scratch.take<float>(kWaitingSlots * state.rows)},
+                 scratch.take<std::uint32_t>(kWaitingSlots * state.rows)},
         sums_(scratch.zeros<Floats>(state.rows)),
         rotated_out_(format.values.bits == 0
                          ? nullptr
@@ -39,18 +41,21 @@ class StripAttention {
     needs_codes_ = coded && queries_.skip_share == 0;
     for (int row = 0; row < state_.rows; row += kBlockRows) {
       const int rows = std::min(kBlockRows, state_.rows - row);
-      Floats* block = weights_of(row);
       if (!any_sees(queries_, page, row, rows)) {
-        std::fill_n(block, rows * kPageVectors, Floats{});
+        std::fill_n(scaled_of(row), rows * kPageVectors, Floats{});
+        std::fill_n(peaks_ + row, rows, Floats{});
         continue;
       }
-      logits_.multiply(page, row, rows, block);
+      logits_.multiply(page, row, rows, block_);
+      const bool plain = coded && logits_.is_plain(page);
       for_each_strip(0, rows, [&]<int kRows>(int first) TIGHTKV_INLINE_LAMBDA {
-        weigh_strip<kRows>(page, row + first);
+        Floats* products = block_ + first * kPageVectors;
+        if (!plain || !weigh_plain_strip<kRows>(row + first, products))
+          weigh_strip<kRows>(page, row + first, products);
       });
       if (coded) continue;
       float_product(
-          {reinterpret_cast<float*>(block), kPageTokens, page.values.matrix, state_.width,
+          {reinterpret_cast<float*>(block_), kPageTokens, page.values.matrix, state_.width,
            state_.out_row(row), state_.width, page.stop(), state_.width, true, &prefetcher_},
           rows, page.dtype);
     }
@@ -69,16 +74,51 @@ class StripAttention {
 
  private:
   [[nodiscard]] float* rotated_row(Index row) const { return rotated_out_ + row * state_.width; }
-  [[nodiscard]] Floats* weights_of(Index row) const { return weights_ + row * kPageVectors; }
+  [[nodiscard]] Floats* scaled_of(Index row) const { return scaled_ + row * kPageVectors; }
 
   [[nodiscard]] ByteRows rounded(Index slot, Index row) const {
-    return rounded_.from(slot * state_.rows + row, kPageTokens);
+    return rounded_.from<Side::kValues>(slot * state_.rows + row);
   }
 
-  /// Turns some rows' products into weights.
+  /// Most pages are plain, and stay near the reference. For those, one pass does it all. For any
+  /// other, it returns false, and has changed nothing that lasts.
   template <int kRows>
-  [[gnu::noinline]] void weigh_strip(const PageView& page, int row) {
-    Floats* weights = weights_of(row);
+  [[gnu::noinline]] bool weigh_plain_strip(int row, const Floats* products) {
+    Floats dots[kRows];
+    logits_.anchor_dots(0, row, dots);
+    const Floats* gains = values_.gains(0);
+    Floats* scaled = scaled_of(row);
+    Floats page_sums[kRows]{};
+    Floats shares[kRows]{};
+    Floats top{};
+    TIGHTKV_UNROLL
+    for (Index r = 0; r < kRows; ++r) {
+      if (r % 2 == 0) prefetcher_.tick();
+      const Floats base = splat(-state_.reference[row + r]);
+      Floats peak{};
+      TIGHTKV_PRAGMA(GCC unroll 4)
+      for (Index v = 0; v < kPageVectors; ++v) {
+        const Floats exponent =
+            logits_.plain_logit(v, products[r * kPageVectors + v], dots[r], base);
+        top = max(exponent, top);
+        const Floats weight = rough_exp2(exponent);
+        page_sums[r] += weight;
+        shares[r] = mul_add(weight, gains[v], shares[r]);
+        peak = max(scaled[r * kPageVectors + v] = weight * values_.scales[v], peak);
+      }
+      peaks_[row + r] = peak;
+    }
+    if (any_greater(top, splat(kSlack))) return false;
+    TIGHTKV_UNROLL
+    for (int r = 0; r < kRows; ++r) sums_[row + r] += page_sums[r];
+    add_anchor(0, row, shares);
+    if (!needs_codes_) needs_codes_ = any_matters(row, page_sums);
+    return true;
+  }
+
+  /// Turns some rows' products into `weights`, in place.
+  template <int kRows>
+  [[gnu::noinline]] void weigh_strip(const PageView& page, int row, Floats* weights) {
     Floats tops[kRows];
     logits_.finish(page, row, weights, tops);
     Floats excess{};
@@ -91,7 +131,20 @@ class StripAttention {
     Floats page_sums[kRows]{};
     if (page.values.bits == 0) return exponentiate<true>(row, weights, page_sums);
     exponentiate<false>(row, weights, page_sums);
-    for (int id = 0; id < page.anchors; ++id) add_anchor<kRows>(id, row, weights);
+    for (int id = 0; id < page.anchors; ++id) {
+      const Floats* gains = values_.gains(id);
+      Floats shares[kRows]{};
+      for_each_element<kRows>(weights, [&](Index r, Index v, Floats x) TIGHTKV_INLINE_LAMBDA {
+        shares[r] = mul_add(x, gains[v], shares[r]);
+      });
+      add_anchor(id, row, shares);
+    }
+    Floats peaks[kRows]{};
+    Floats* scaled = scaled_of(row);
+    for_each_element<kRows>(weights, [&](Index r, Index v, Floats x) TIGHTKV_INLINE_LAMBDA {
+      peaks[r] = max(scaled[r * kPageVectors + v] = x * values_.scales[v], peaks[r]);
+    });
+    copy_vectors<kRows>(peaks, peaks_ + row);
     if (!needs_codes_) needs_codes_ = any_matters(row, page_sums);
   }
 
@@ -108,17 +161,12 @@ class StripAttention {
     return first_lane(page_sums[0]) > 0;
   }
 
-  /// The weights take over the tokens' scales, and are rounded to bytes.
   template <int kRows>
   [[gnu::noinline]] void round_strip(int slot, int row) {
     prefetcher_.tick();
-    Floats* weights = weights_of(row);
-    const Floats* scales = values_.scales;
-    Floats peaks[kRows]{};
-    for_each_element<kRows>(weights, [&](Index r, Index v, Floats& x) TIGHTKV_INLINE_LAMBDA {
-      peaks[r] = max(x *= scales[v], peaks[r]);
-    });
-    round_to_bytes(weights, kPageVectors, peaks, rounded(slot, row));
+    Floats peaks[kRows];
+    copy_vectors<kRows>(peaks_ + row, peaks);
+    round_weights(scaled_of(row), peaks, format_.values.bits, rounded(slot, row));
   }
 
   [[gnu::noinline]] void raise_reference(int row, float top) {
@@ -150,13 +198,8 @@ class StripAttention {
   }
 
   template <int kRows>
-  TIGHTKV_INLINE void add_anchor(int id, int row, Floats* weights) {
+  TIGHTKV_INLINE void add_anchor(int id, int row, Floats (&shares)[kRows]) {
     prefetcher_.tick();
-    const Floats* gains = values_.gains(id);
-    Floats shares[kRows]{};
-    for_each_element<kRows>(weights, [&](Index r, Index v, Floats x) TIGHTKV_INLINE_LAMBDA {
-      shares[r] = mul_add(x, gains[v], shares[r]);
-    });
     reduce_each<Reduction::kSum>(shares);
     const Index width = state_.width;
     const std::uint16_t* anchor = values_.anchor(id);
@@ -179,7 +222,9 @@ class StripAttention {
   Prefetcher prefetcher_;
   LogitReader logits_;
   SealedSide values_;
-  Floats* weights_;     // [rows][64]: products at first.
+  Floats* block_;       // [kBlockRows][64]: products, and then perhaps weights.
+  Floats* scaled_;      // [rows][64]: weights times their tokens' scales.
+  Floats* peaks_;       // [rows]: lanes that reach the largest of those.
   ByteRows rounded_;    // [kWaitingSlots][rows][64]: weights for codes.
   Floats* sums_;        // [rows]: lanes that add up to this run's part of the state's `sum`.
   float* rotated_out_;  // [rows][width]: the sealed pages' part of `out`, unrotated at the end.

@@ -77,6 +77,15 @@ TIGHTKV_INLINE void store_as(DType dtype, void* to, Floats x) {
   return dtype == DType::kFloat16 ? store_halves(to, x) : store_shorts(to, bfloat16_of(x));
 }
 
+/// The lanes of four vectors as bytes, in order. An instruction set may overload it.
+template <class V>
+TIGHTKV_INLINE Words pack_bytes(V a, V b, V c, V d) {
+  std::int8_t bytes[4 * kLanes];
+  std::int8_t* next = bytes;
+  for (const V x : {a, b, c, d}) store_bytes(std::exchange(next, next + kLanes), x);
+  return load<Words>(bytes);
+}
+
 /// Lane i of the result is lane Pattern::source(i) of `a` followed by `b`.
 template <class Pattern, class V, int... kLane>
 TIGHTKV_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {

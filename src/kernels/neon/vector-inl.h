@@ -42,4 +42,10 @@ TIGHTKV_INLINE void store_bytes(void* to, Ints x) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
+TIGHTKV_INLINE Words pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const int16x8_t low = vuzp1q_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+  const int16x8_t high = vuzp1q_s16(vreinterpretq_s16_s32(c), vreinterpretq_s16_s32(d));
+  return vreinterpretq_u32_s8(vuzp1q_s8(vreinterpretq_s8_s16(low), vreinterpretq_s8_s16(high)));
+}
+
 #include "kernels/generic/vector-inl.h"

@@ -67,6 +67,7 @@ def test_kl_ranks_the_caches(bench, tmp_path):
     assert status == 0
     assert kl["tightkv exact"] < 1e-4
     assert 0 < kl["tightkv int8"] < kl["tightkv int4"] < kl["stock q4_0"]
+    assert kl["tightkv int4, -ctk q4_0"] < kl["stock q4_0"]
     assert kl["tightkv int4, restored 8 times"] == pytest.approx(kl["tightkv int4"], rel=0.1)
     assert 0 < kl["tightkv int4, shifted 12 times"] < 2 * kl["tightkv int4"]
 

@@ -25,7 +25,7 @@ needs_llama = pytest.mark.skipif(
 SHOW = ["cat", "/proc/self/environ"]
 GENERATE = """
 import llama_cpp, sys
-llama_cpp.Llama(sys.argv[1], flash_attn=True, verbose=False, n_threads=1)("Once", max_tokens=2)
+llama_cpp.Llama(sys.argv[1], verbose=False, n_threads=1)("Once", max_tokens=2)
 """
 
 

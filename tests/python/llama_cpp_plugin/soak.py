@@ -1,7 +1,7 @@
 """Days of use in a few minutes: a stock llama-server and others with the plugin, side by side.
 
-All have their default flags, but for a folder to save slots in. Each request goes to all of them,
-and a grammar dictates its answer, so they always hold the same texts.
+All have their default flags, but for a folder to save slots in and any `flags`. Each request goes to
+all of them, and a grammar dictates its answer, so they always hold the same texts.
 """
 
 import time
@@ -35,8 +35,9 @@ def divergence(stock, ours):
 class Soak:
     """`periods` gets a record for each life of the servers: lists by figure and format."""
 
-    def __init__(self, model, text, formats, folder, store=None):
-        self.store = store
+    def __init__(self, model, text, formats, folder, store=None, flags=(), ring=False):
+        """With a `ring` of cells for a window, stock too reads some texts again."""
+        self.store, self.flags, self.ring = store, flags, ring
         self.model, self.formats, self.folder = model, [None, *formats], folder
         self.rng = np.random.default_rng(0)
         self.servers, self.periods, self.requests = {}, [], 0
@@ -49,7 +50,7 @@ class Soak:
         for format in self.formats:
             slots = self.folder / (format or "stock")
             slots.mkdir(exist_ok=True)
-            options = ["--slot-save-path", slots]
+            options = ["--slot-save-path", slots, *self.flags]
             self.servers[format] = Server(self.model, options, format, self.store)
         for server in self.servers.values():
             server.wait_until(server.healthy)
@@ -68,7 +69,7 @@ class Soak:
         return {"prompt": prompt, "n_probs": LIKELIEST} | forced | options
 
     def send(self, *requests):
-        """At once. Returns the fewest tokens that any server took from its cache."""
+        """At once. Returns how many tokens of the first each server took from its cache."""
         record, replies = self.periods[-1], {}
         for format, server in self.servers.items():
             start = time.perf_counter()
@@ -80,7 +81,12 @@ class Soak:
             record["resident", format].append(server.resident_bytes())
             record["kl", format] += map(divergence, replies[None], replies[format])
         self.requests += len(requests)
-        return min(reply["timings"]["cache_n"] for each in replies.values() for reply in each)
+        return [each[0]["timings"]["cache_n"] for each in replies.values()]
+
+    def reuse(self, request, tokens):
+        stock, *ours = self.send(request)
+        assert stock >= tokens or self.ring
+        assert min(ours) >= min(stock, tokens)
 
     def turn(self, chat, **options):
         history = self.chats[chat]
@@ -106,7 +112,7 @@ class Soak:
         head, middle, tail = (self.passage(count) for count in (10, 20, 190))
         self.send(self.request(head + middle + tail[:-4], tail[-4:], id_slot=3))
         again = self.request(head + tail, self.passage(4), id_slot=3, n_cache_reuse=16)
-        assert self.send(again) >= 190
+        self.reuse(again, 190)
 
     def on_slot(self, action, slot, chat):
         for server in self.servers.values():
@@ -119,7 +125,7 @@ class Soak:
     def restore(self, chat):
         slot = int(self.rng.integers(4))
         self.on_slot("restore", slot, chat)
-        assert self.send(self.turn(chat, id_slot=slot)) >= OPENING
+        self.reuse(self.turn(chat, id_slot=slot), OPENING)
 
     def live(self, requests):
         """Until so many requests have been sent in all."""
@@ -146,3 +152,12 @@ class Soak:
         self.start()
         for chat in range(CHATS):
             self.restore(chat)
+
+    def run(self, requests, restarts):
+        try:
+            for life in range(restarts + 1):
+                if life:
+                    self.restart()
+                self.live(requests * (life + 1) // (restarts + 1))
+        finally:
+            self.stop()

@@ -54,13 +54,22 @@ def converse(context):
     return found
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [("exact", EXACT), ("int8", 1e-3)])
+@pytest.mark.parametrize(
+    ("name", "form", "format", "tolerance"),
+    [
+        ("llama", {}, "exact", EXACT),
+        ("llama", {}, "int8", 1e-3),
+        ("deepseek2", {"flash": "off"}, "exact", EXACT),
+        ("llama", {"flash": "off", "type_k": "q8_0"}, "int8", 3e-3),
+    ],
+    ids=["exact", "int8", "latent", "quantized_unfused"],
+)
 def test_every_decode_fails_or_is_right_and_other_slots_keep_their_tokens(
-    failing, context, model, unified, format, tolerance
+    failing, context, model, unified, name, form, format, tolerance
 ):
-    options = {"n_seq_max": 3, "kv_unified": unified}
-    stock = context(plugin=False, **options)
-    ours = Context(failing, model("llama"), FORMAT=format, RECENT=16, **options)
+    options = {"n_seq_max": 3, "kv_unified": unified} | form
+    stock = context(name, plugin=False, **options)
+    ours = Context(failing, model(name), FORMAT=format, RECENT=16, **options)
     bystander = Twins(stock, ours, tolerance=tolerance, may_leave=True)
     bystander.feed(100, 2)
     expected = converse(stock)

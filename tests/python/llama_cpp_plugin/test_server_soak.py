@@ -8,6 +8,7 @@ import pytest
 
 from llama_cpp_plugin.server import Server, needs_server, text
 from llama_cpp_plugin.soak import Soak
+from llama_cpp_plugin.twins import EXACT
 from tiny_gguf import words
 
 pytestmark = needs_server
@@ -16,6 +17,14 @@ REQUESTS = int(os.environ.get("TIGHTKV_SOAK_REQUESTS", 180))
 RESTARTS = int(os.environ.get("TIGHTKV_SOAK_RESTARTS", 5))
 MODEL, TEXT = os.environ.get("TIGHTKV_SOAK_MODEL"), os.environ.get("TIGHTKV_SOAK_TEXT")
 MOST_KL = {"int8": 0.002, "int4": 0.02}
+# A model, and the flags that it is served with.
+KINDS = {
+    "latent": "deepseek2",
+    "window": "gemma4-two-sizes",
+    "full_window": "gpt-oss --swa-full",
+    "q8_0": "llama -ctk q8_0 -ctv q8_0",
+    "unfused": "llama -fa off",
+}
 
 
 def show(periods):
@@ -38,13 +47,7 @@ def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_pat
         tmp_path,
         tmp_path / "store" if has_store else None,
     )
-    try:
-        for life in range(RESTARTS + 1):
-            if life:
-                soak.restart()
-            soak.live(REQUESTS * (life + 1) // (RESTARTS + 1))
-    finally:
-        soak.stop()
+    soak.run(REQUESTS, RESTARTS)
     show(soak.periods)
     third = len(soak.periods) // 3
     for format, most in MOST_KL.items():
@@ -56,6 +59,18 @@ def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_pat
         assert np.mean(saved[-1]) > np.mean(saved[1]) - 0.1 * np.mean(
             soak.periods[1]["resident", None]
         )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_cache_gives_stocks_answers_in_exact(model, tmp_path, kind):
+    name, *flags = KINDS[kind].split()
+    source = text(np.random.default_rng(0), 20_000)
+    soak = Soak(model(name), source, ["exact"], tmp_path, flags=flags, ring=kind == "window")
+    soak.run(REQUESTS // 3, RESTARTS // 3)
+    losses = np.concatenate([period["kl", "exact"] for period in soak.periods])
+    print(f"\n{kind}: {len(losses)} answers, KL {losses.mean():.1e}, at most {losses.max():.1e}")
+    assert losses.mean() < (1e-3 if kind == "q8_0" else EXACT)  # Stock rounds to q8_0.
+    assert losses.max() < (1e-2 if kind == "q8_0" else 10 * EXACT)
 
 
 def test_unrelated_prompts_take_less_than_stock_and_no_more_once_the_prompt_cache_is_full(model):

@@ -19,6 +19,10 @@ _FEWEST_TOKENS = 2 * (max(_RESTORES, _SHIFTS) + 1) * _BATCH
 _RESTORED = replace(tight("int4"), name=f"tightkv int4, restored {_RESTORES} times")
 # Float16 without flash attention differs only in rounding, so it shows the floor.
 _STOCK = (F16, F16_UNFUSED, Q8_0, Q4_0)
+_UNDER_TYPES = [
+    replace(tight(format), name=f"tightkv {format}, -ctk {type}", type=type)
+    for format, type in [("int8", "q8_0"), ("int4", "q4_0")]
+]
 _SHIFTED_KINDS = [
     replace(kind, name=f"{kind.name}, shifted {_SHIFTS} times") for kind in (F16, tight("int4"))
 ]
@@ -33,7 +37,8 @@ def divergences(
     formats: Sequence[str],
 ) -> list[Row]:
     """Over the second half of the text's first `length` tokens, as llama-perplexity scores."""
-    kinds = [*_STOCK, *map(tight, formats), *[_RESTORED] * ("int4" in formats)]
+    variants = [kind for kind in [*_UNDER_TYPES, _RESTORED] if kind.format in formats]
+    kinds = [*_STOCK, *map(tight, formats), *variants]
     with started(model, kinds, threads) as processes:
         reference = processes[0]
         tokens = reference.call(Session.encode, text)

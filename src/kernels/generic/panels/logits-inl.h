@@ -137,7 +137,7 @@ class PanelLogits {
   [[gnu::noinline]] void turn_floats(const PageView& page) {
     for (int vector = 0; vector < vectors_; ++vector) {
       Words* panel = facing_ + vector * width_;
-      LaneRows(vector, queries_.count).to_panel(prepared_.facing(), width_, panel);
+      LaneRows(vector, queries_.count).to_panel(prepared_.facing(), width_, width_, panel);
       if (!multiplies_pairs(queries_, page)) continue;
       pack_pairs(reinterpret_cast<Floats*>(panel), width_, 1 / queries_.bfloat16_unit, panel);
     }
@@ -148,12 +148,12 @@ class PanelLogits {
     const Index quads = width_ / kQuadCodes;
     for (int vector = 0; vector < vectors_; ++vector) {
       const LaneRows rows(vector, queries_.count);
-      rows.to_panel(prepared_.rotated(), width_, rotated_ + vector * width_);
+      rows.to_panel(prepared_.rotated(), width_, width_, rotated_ + vector * width_);
       Words* panel = rounded_ + vector * quads;
-      rows.to_panel(rounded.bytes, quads, panel);
+      rows.to_panel(rounded.bytes, kRowBytes<Side::kKeys> / kQuadCodes, quads, panel);
       for (Index i = 0; i < quads; i += 2) KeyDot<true>::pair_up(panel[i], panel[i + 1]);
       steps_[vector] = rows.gather([&](Index row) { return rounded.steps[row]; });
-      offsets_[vector] = rows.gather([&](Index row) { return rounded.sums[row]; }) *
+      offsets_[vector] = rows.gather([&](Index row) { return prepared_.sum_of_rounded(row); }) *
                          level_offset<KeyDot<true>>(bits) * steps_[vector];
     }
   }

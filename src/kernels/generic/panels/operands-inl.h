@@ -98,14 +98,14 @@ struct LaneRows {
     return load(lanes);
   }
 
-  /// `rows` is [..][words] of 32 bits, and may be read up to a vector past its end.
-  void to_panel(const void* rows, Index words, Words* panel) const {
+  /// `rows` is [..][stride] of 32 bits, and is read in whole vectors.
+  void to_panel(const void* rows, Index stride, Index words, Words* panel) const {
     for (Index word = 0; word < words; word += kLanes) {
       Words square[kLanes];
       TIGHTKV_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
         square[lane] =
-            load<Words>(static_cast<const std::uint32_t*>(rows) + (*this)[lane] * words + word);
+            load<Words>(static_cast<const std::uint32_t*>(rows) + (*this)[lane] * stride + word);
       }
       transpose(square);
       std::copy_n(square, std::min<Index>(kLanes, words - word), panel + word);
