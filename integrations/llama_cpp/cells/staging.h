@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cells/model.h"
+#include "system/mapping.h"
 
 namespace tightkv::llama {
 
@@ -18,7 +19,7 @@ class Staging {
   /// that are `wanted` count.
   void add(Part part, const Tensor& rows, std::span<const std::uint8_t> wanted);
 
-  [[nodiscard]] bool has(Part part) const { return !parts_[number_of(cache_, part)].empty(); }
+  [[nodiscard]] bool has(Part part) const { return parts_[number_of(cache_, part)].floats != 0; }
 
   /// [tokens, heads, dim], in float32.
   [[nodiscard]] MutableTensor rows(Part part);
@@ -27,9 +28,16 @@ class Staging {
   void release_all() noexcept;
 
  private:
+  /// In the host's heap, these would keep a prompt's megabytes resident, and pin what is around
+  /// them.
+  struct Copy {
+    detail::system::Mapping memory;
+    std::size_t floats = 0;
+  };
+
   const Cache& cache_;
-  std::vector<std::vector<float>> parts_;
-  std::array<std::vector<float>, 2> unused_;  // By Side.
+  std::vector<Copy> parts_;
+  std::array<Copy, 2> unused_;  // By Side.
 };
 
 }  // namespace tightkv::llama

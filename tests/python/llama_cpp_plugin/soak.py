@@ -35,9 +35,11 @@ def divergence(stock, ours):
 class Soak:
     """`periods` gets a record for each life of the servers: lists by figure and format."""
 
-    def __init__(self, model, text, formats, folder, store=None, flags=(), ring=False):
-        """With a `ring` of cells for a window, stock too reads some texts again."""
-        self.store, self.flags, self.ring = store, flags, ring
+    def __init__(self, model, text, formats, folder, store=None, flags=(), windowed=False):
+        """In a `windowed` model, stock too reads some texts again, and its saved states lack what the
+        window has passed. Answers then depend on which request wins a race, so there are none.
+        """
+        self.store, self.flags, self.windowed = store, flags, windowed
         self.model, self.formats, self.folder = model, [None, *formats], folder
         self.rng = np.random.default_rng(0)
         self.servers, self.periods, self.requests = {}, [], 0
@@ -73,7 +75,7 @@ class Soak:
         record, replies = self.periods[-1], {}
         for format, server in self.servers.items():
             start = time.perf_counter()
-            with ThreadPoolExecutor(len(requests)) as pool:
+            with ThreadPoolExecutor(1 if self.windowed else len(requests)) as pool:
                 replies[format] = list(
                     pool.map(server.call, ["/completion"] * len(requests), requests)
                 )
@@ -85,7 +87,7 @@ class Soak:
 
     def reuse(self, request, tokens):
         stock, *ours = self.send(request)
-        assert stock >= tokens or self.ring
+        assert stock >= tokens or self.windowed
         assert min(ours) >= min(stock, tokens)
 
     def turn(self, chat, **options):

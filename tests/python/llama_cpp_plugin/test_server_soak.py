@@ -65,7 +65,7 @@ def test_answers_and_memory_stay_level_through_saves_and_restarts(model, tmp_pat
 def test_every_kind_of_cache_gives_stocks_answers_in_exact(model, tmp_path, kind):
     name, *flags = KINDS[kind].split()
     source = text(np.random.default_rng(0), 20_000)
-    soak = Soak(model(name), source, ["exact"], tmp_path, flags=flags, ring=kind == "window")
+    soak = Soak(model(name), source, ["exact"], tmp_path, flags=flags, windowed="window" in kind)
     soak.run(REQUESTS // 3, RESTARTS // 3)
     losses = np.concatenate([period["kl", "exact"] for period in soak.periods])
     print(f"\n{kind}: {len(losses)} answers, KL {losses.mean():.1e}, at most {losses.max():.1e}")
@@ -73,7 +73,11 @@ def test_every_kind_of_cache_gives_stocks_answers_in_exact(model, tmp_path, kind
     assert losses.max() < (1e-2 if kind == "q8_0" else 10 * EXACT)
 
 
-def test_unrelated_prompts_take_less_than_stock_and_no_more_once_the_prompt_cache_is_full(model):
+def test_unrelated_prompts_take_less_than_stock_and_no_more_once_the_prompt_cache_is_full(
+    model, monkeypatch
+):
+    # Otherwise the server's own states leave holes in its heap now and then, with or without us.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
     path, count = MODEL or model("wide"), min(REQUESTS // 10, 100)
     options = "--ctx-size", 4096, "--cache-ram", 24
     sizes = {}
