@@ -21,26 +21,29 @@ from tightkv._measure.llama.session import BATCH, Session
 from tightkv._measure.timing import Stopwatch
 
 STOCK = [F16, F16_UNFUSED, Q8_0, Q4_0]
-TURN_SECONDS = 0.5
+TURN_SECONDS = 0.15  # Short, since the speed of a virtual machine drifts.
 MOST_TOKENS_ADDED = 1024  # In all the turns of one size of batch.
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def fill(session: Session, depth: int, text: str, path: Path) -> None:
+def fill(session: Session, depth: int, text: str, tiled: bool, path: Path) -> None:
     session.open(depth)
     session.follow(session.encode(text) if text else ())
-    session.write_text_state(depth, path.with_suffix(".part"))
+    write = session.write_tiled_state if tiled and session.can_shift() else session.write_text_state
+    write(depth, path.with_suffix(".part"))
     path.with_suffix(".part").rename(path)
 
 
 def state_for(model: Path, kind: CacheKind, depth: int, text: str, folder: Path) -> Path:
     """The plugin reads much sooner than stock does, and writes the states that stock reads."""
     writer = replace(kind, format=kind.format or "int4")
-    name = f"{model.stem}-{depth}-{writer.type}-{writer.flash_attention}-{writer.format}.state"
-    if not (folder / name).exists():
+    tiled = bool(text) and not kind.format  # Stock takes as long on any tokens.
+    form = f"{writer.type}-{writer.flash_attention}-{'tiled' if tiled else writer.format}"
+    path = folder / f"{model.stem}-{depth}-{form}.state"
+    if not path.exists():
         with started(model, [writer], default_threads()) as (process,):
-            process.call(fill, depth, text, folder / name)
-    return folder / name
+            process.call(fill, depth, text, tiled, path)
+    return path
 
 
 def set_up(session: Session, depth: int, growth: int, text: str, state: Path) -> None:
@@ -110,7 +113,7 @@ def main() -> None:
     add("--batches", type=int, nargs="+", default=[1, 8, 128])
     add("--formats", nargs="+", default=["int4"])
     add("--stock", type=int, nargs="*", default=range(4), help="from 0: f16, -fa off, q8_0, q4_0")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print("Each ratio is to the fastest stock cache in its column. Stock's default is f16, -fa on.")
