@@ -1,7 +1,7 @@
 """The resident memory of windowed and latent layers, as a share of stock's float16 cache.
 
-The models have those layers alone, and next to no weights. Each reads a text that fills its context.
-What stock needs beside its cache is taken off both sides.
+The models have those layers alone, and next to no weights. Each reads a text that fills its
+context. What stock needs beside its cache is taken off both sides.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-constexpr Tile kCodeTile{4, 2};
+constexpr Tile kCodeTile{2, 2};
 constexpr Tile kPanelTile{4, 2};
 
 template <int kBits, bool kSigned>

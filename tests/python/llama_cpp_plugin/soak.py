@@ -1,7 +1,7 @@
 """Days of use in a few minutes: a stock llama-server and others with the plugin, side by side.
 
-All have their default flags, but for a folder to save slots in and any `flags`. Each request goes to
-all of them, and a grammar dictates its answer, so they always hold the same texts.
+All have their default flags, but for a folder to save slots in and any `flags`. Each request goes
+to all of them, and a grammar dictates its answer, so they always hold the same texts.
 """
 
 import time
@@ -36,8 +36,8 @@ class Soak:
     """`periods` gets a record for each life of the servers: lists by figure and format."""
 
     def __init__(self, model, text, formats, folder, store=None, flags=(), windowed=False):
-        """In a `windowed` model, stock too reads some texts again, and its saved states lack what the
-        window has passed. Answers then depend on which request wins a race, so there are none.
+        """In a `windowed` model, stock too reads some texts again. Its saved states lack what the
+        window has passed, so answers would depend on which request wins a race. They go in turn.
         """
         self.store, self.flags, self.windowed = store, flags, windowed
         self.model, self.formats, self.folder = model, [None, *formats], folder

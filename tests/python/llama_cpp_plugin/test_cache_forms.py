@@ -1,4 +1,4 @@
-"""Caches whose tensors are not float16 rows: latent, by channel without flash attention, quantized."""
+"""Caches whose tensors are not float16 rows: latent, by channel, or quantized."""
 
 import numpy as np
 import pytest
