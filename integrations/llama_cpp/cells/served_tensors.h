@@ -42,13 +42,13 @@ class ServedTensors {
   /// Writes the rows of a part of the pages, from the tensors' own memory.
   void gather(Part part, std::span<const Cell> cells, std::uint16_t* out);
 
-  /// From a byte `offset` in the tensor. Returns false if a save has met a token that is missing.
-  bool read(PagedCells& pages, Part tensor, std::size_t offset, std::span<std::byte> out,
+  /// From a byte `offset` in the tensor of that `name`. Returns false if a save has met a token
+  /// that is missing.
+  bool read(PagedCells& pages, Part name, std::size_t offset, std::span<std::byte> out,
             Reading reading) noexcept;
 
   /// Returns false, and does nothing, if the write is no part of a restore.
-  bool restore(PagedCells& pages, Part tensor, std::size_t offset,
-               std::span<const std::byte> bytes);
+  bool restore(PagedCells& pages, Part name, std::size_t offset, std::span<const std::byte> bytes);
 
   /// These keep the remainders in step with the cells, and come before those change.
   void copy_stream(int from, int to) noexcept;
@@ -86,12 +86,12 @@ class ServedTensors {
   template <class Visit>
   void for_each_range(Cell first, Cell stop, const Visit& visit) const noexcept;
 
-  bool read_rows(PagedCells& pages, Part tensor, Cell first, Cell stop, Reading reading,
+  bool read_rows(PagedCells& pages, Part name, Cell first, Cell stop, Reading reading,
                  std::byte* out) noexcept;
-  bool read_by_channel(PagedCells& pages, Part tensor, std::size_t offset, std::span<std::byte> out,
+  bool read_by_channel(PagedCells& pages, Part name, std::size_t offset, std::span<std::byte> out,
                        Reading reading) noexcept;
-  bool restore_rows(PagedCells& pages, Part tensor, Cell first, Cell stop, const std::byte* rows);
-  bool restore_by_channel(PagedCells& pages, Part tensor, std::size_t offset,
+  bool restore_rows(PagedCells& pages, Part name, Cell first, Cell stop, const std::byte* rows);
+  bool restore_by_channel(PagedCells& pages, Part name, std::size_t offset,
                           std::span<const std::byte> bytes);
 
   std::vector<LayerRows> tensors_;

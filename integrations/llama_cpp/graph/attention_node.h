@@ -40,7 +40,7 @@ class AttentionNode {
  private:
   using Sources = std::array<const ggml::Tensor*, ggml::kAttentionSources>;
 
-  void read(const ggml::Tensor& result, const ggml::AttentionParams& params, Wanted wanted);
+  void read(const ggml::Tensor& node, const ggml::AttentionParams& params, Wanted wanted);
 
   Sources sources_{};
   Wanted wanted_;

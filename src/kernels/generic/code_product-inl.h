@@ -31,10 +31,11 @@ constexpr float level_offset_of(int bits) {
 }
 
 /// Rounds rows of 64 weights, which are to meet codes of so many `bits`. `peaks` has lanes that
-/// reach each row's largest.
+/// reach each row's largest. Levels are odd halves, and `starts` are whole, so each channel of a
+/// row's product lacks the same amount. That is added to `lacking`.
 template <int kRows>
 TIGHTKV_INLINE void round_weights(const Floats* rows, Floats (&peaks)[kRows], int bits,
-                                  const ByteRows to) {
+                                  const ByteRows to, float* lacking) {
   constexpr std::uint32_t kLowBytes = 0x00ff00ff;
   reduce_each<Reduction::kMax>(peaks);
   Words halves[kRows]{};  // The sums of each quad's first two weights, and of its last two.
@@ -62,6 +63,8 @@ TIGHTKV_INLINE void round_weights(const Floats* rows, Floats (&peaks)[kRows], in
     const auto high = static_cast<std::int32_t>(first_lane(halves[r]) >> 16) * twice_offset;
     to.starts[r] = narrow ? (low >> 1 & 0xffff) | static_cast<std::uint32_t>((high + 1) >> 1) << 16
                           : (low + high) >> 1;
+    const int halves_left = narrow ? (low & 1) - (high & 1) : (low + high) & 1;
+    lacking[r] += 0.5F * static_cast<float>(halves_left) * to.steps[r];
   }
 }
 

@@ -17,6 +17,7 @@ class StripAttention {
                  scratch.zeros<float>(kWaitingSlots * state.rows),
                  scratch.take<std::uint32_t>(kWaitingSlots * state.rows)},
         sums_(scratch.zeros<Floats>(state.rows)),
+        lacking_(scratch.zeros<float>(state.rows)),
         rotated_out_(format.values.bits == 0
                          ? nullptr
                          : scratch.zeros<float>(Index{state.rows} * state.width)) {}
@@ -26,6 +27,8 @@ class StripAttention {
     for (int row = 0; row < state_.rows; ++row) {
       state_.sum[row] += reduce<Reduction::kSum>(sums_[row]);
       if (!any_rotated_) continue;
+      for (Index i = 0; i < state_.width / kLanes; ++i)
+        as_vectors(rotated_row(row))[i] += lacking_[row];
       unrotate<Shape::kRow>(as_vectors(rotated_row(row)), state_.width, 1 / kHeadroom);
       add_scaled_row(state_.out_row(row), rotated_row(row), state_.width, 1);
     }
@@ -166,7 +169,7 @@ class StripAttention {
     prefetcher_.tick();
     Floats peaks[kRows];
     copy_vectors<kRows>(peaks_ + row, peaks);
-    round_weights(scaled_of(row), peaks, format_.values.bits, rounded(slot, row));
+    round_weights(scaled_of(row), peaks, format_.values.bits, rounded(slot, row), lacking_ + row);
   }
 
   [[gnu::noinline]] void raise_reference(int row, float top) {
@@ -175,6 +178,7 @@ class StripAttention {
     state_.reference[row] = top;
     state_.sum[row] *= first_lane(shrink);
     sums_[row] *= shrink;
+    lacking_[row] *= first_lane(shrink);
     scale_row(state_.out_row(row), state_.width, first_lane(shrink));
     if (any_rotated_) scale_row(rotated_row(row), state_.width, first_lane(shrink));
     for (int slot = 0; slot < kWaitingSlots; ++slot)
@@ -227,6 +231,7 @@ class StripAttention {
   Floats* peaks_;       // [rows]: lanes that reach the largest of those.
   ByteRows rounded_;    // [kWaitingSlots][rows][64]: weights for codes.
   Floats* sums_;        // [rows]: lanes that add up to this run's part of the state's `sum`.
+  float* lacking_;      // [rows]: what each channel of `rotated_out_` still lacks.
   float* rotated_out_;  // [rows][width]: the sealed pages' part of `out`, unrotated at the end.
   bool any_rotated_ = false;
   bool needs_codes_ = false;  // Of the page being weighed.
