@@ -75,8 +75,8 @@ if(NOT CMAKE_UNITY_BUILD)
     src/eviction/scoring_function.cpp src/formats/dtype.cpp src/formats/format.cpp
     src/kernels/dispatch.cpp src/common/thread_*.cpp src/system/*.cpp src/system/*/*.cpp)
   set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
-  # At -O3 the scalar kernels are much larger, and no faster.
-  set_source_files_properties(src/kernels/scalar/kernels.cpp PROPERTIES
+  # At -O3 these kernels are much larger, and no faster.
+  set_source_files_properties(src/kernels/scalar/kernels.cpp src/kernels/avx512/kernels.cpp PROPERTIES
     COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 endif()
 

@@ -91,7 +91,7 @@ def check_rope(model, distance=300):
     for number, layer in layers.items():
         near, far = (cache.sequences[0].read(number, 0)[1] for cache in caches)
         options = {"format": "exact", "dtype": "float32", "rope": layer.rope}
-        sequence = tightkv.Cache(1, 1, layer.head_dim, **options).sequence()
+        sequence = tightkv.Cache(1, 1, far.shape[-1], **options).sequence()
         keys = np.pad(far[:, None], [(distance, 0), (0, 0), (0, 0)])
         sequence.append(0, keys, keys)
         sequence.remove(0, distance, close_gap=True)

@@ -77,7 +77,8 @@ def test_latent_attention_stores_its_latent_and_not_the_expanded_heads():
     model(random_ids(10), past_key_values=cache)
     if model(random_ids(10)).past_key_values.layers[0].keys.shape[1] > 1:
         pytest.skip("this release of Transformers caches the expanded heads")
-    assert cache.sequences[0].read(0, 0)[1].shape == (10, 32 + 8)
+    _, keys, values = cache.sequences[0].read(0, 0)
+    assert (keys.shape, values.shape) == ((10, 8), (10, 32))
 
 
 @pytest.mark.parametrize(
