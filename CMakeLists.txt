@@ -73,7 +73,8 @@ if(NOT CMAKE_UNITY_BUILD)
     src/cache/cache.cpp src/cache/sequence.cpp src/cache/edits.cpp src/cache/eviction.cpp
     src/cache/splice.cpp src/arrays/*.cpp src/attention/request.cpp src/storage/lane_checks.cpp
     src/eviction/scoring_function.cpp src/formats/dtype.cpp src/formats/format.cpp
-    src/kernels/dispatch.cpp src/common/thread_*.cpp src/system/*.cpp src/system/*/*.cpp)
+    src/lanes/filing.cpp src/paging/page_file.cpp src/kernels/dispatch.cpp
+    src/common/thread_*.cpp src/system/*.cpp src/system/*/*.cpp)
   set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
   # At -O3 these kernels are much larger, and no faster.
   set_source_files_properties(src/kernels/scalar/kernels.cpp src/kernels/avx512/kernels.cpp PROPERTIES

@@ -4,6 +4,7 @@ A language model wrote the questions and their answers. The documents come from 
 Apache licence, GNU's manual page for ls, Python's poplib.py, and Python's manual for its debugger.
 """
 
+import argparse
 import inspect
 import json
 import poplib
@@ -106,10 +107,15 @@ def read_documents() -> dict[str, str]:
 
 
 def main() -> None:
-    documents = read_documents()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--joined", action="store_true", help="all four as one long context")
+    joined, documents = parser.parse_args().joined, read_documents()
+    whole = "\n\n".join(f"# The {task}\n\n{text}" for task, text in documents.items())
     for task, questions in QUESTIONS.items():
         for question, *answers in questions:
             line = {"task": task, "context": documents[task], "question": question}
+            if joined:
+                line |= {"context": whole, "question": f"This is about the {task}. {question}"}
             print(json.dumps(line | {"answers": answers}))
 
 

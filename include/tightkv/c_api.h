@@ -129,16 +129,20 @@ typedef struct tkv_cache_options {
   tkv_parallel_for parallel_for;
   int64_t policy_summaries;  ///< Tokens a head that stand for the evicted ones.
   int64_t skip_values;       ///< 1: values that get next to no weight are not read.
+  double working_set;        ///< The share of a long context that decoding reads, or TKV_DEFAULT.
+  const char* page_folder;   ///< Where pages outside the working set go, or null for memory.
 } tkv_cache_options;
 
 #define TKV_CACHE_OPTIONS_INIT                                                                \
   {                                                                                           \
     sizeof(tkv_cache_options), NULL, 0, TKV_FLOAT16, TKV_DEFAULT, NULL, NULL, 0, TKV_DEFAULT, \
-        false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {NULL, NULL}, 0, 0         \
+        false, TKV_DEFAULT, TKV_DEFAULT, NULL, {NULL, NULL, NULL}, {NULL, NULL}, 0, 0,        \
+        TKV_DEFAULT, NULL                                                                     \
   }
 
 /// These set a field from text that a user has typed, such as "format" to "int4", with the names,
-/// values and errors of the `tightkv` command. For "identity", `text` itself is kept, not a copy.
+/// values and errors of the `tightkv` command. For "identity" and "page_folder", `text` itself is
+/// kept, not a copy.
 TIGHTKV_API tkv_status tkv_layer_options_set(tkv_layer_options* options, const char* name,
                                              const char* text);
 

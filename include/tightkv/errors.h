@@ -15,6 +15,7 @@ class TIGHTKV_API CacheFull : public std::runtime_error {
 };
 
 /// A snapshot is cut short, damaged, from a newer release, or from a cache with other settings.
+/// Or pages that had left memory for `CacheOptions::page_folder` are damaged.
 /// A file that cannot be opened, read or written throws std::filesystem::filesystem_error instead.
 class TIGHTKV_API SnapshotError : public std::runtime_error {
  public:

@@ -96,6 +96,12 @@ struct CacheOptions {
   ParallelFor parallel_for{};
   /// Values that get next to no weight are not read, and their page's anchor stands in.
   bool skip_values = false;
+  /// Decoding reads only this share of a long context, above 0 and at most 1: the pages that the
+  /// question, and a full pass now and then, have weighed most. Nothing is evicted.
+  std::optional<double> working_set{};
+  /// Pages outside the working set leave memory for a file in this folder, which is made if need
+  /// be. The file has no name, and ends with the cache.
+  std::string page_folder{};
 };
 
 }  // namespace tightkv

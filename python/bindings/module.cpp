@@ -6,6 +6,7 @@
 #include "eviction/defaults.h"
 #include "formats/format.h"
 #include "formats/page.h"
+#include "lanes/working_set.h"
 #include "tightkv/c_api.h"
 #include "tightkv/errors.h"
 #include "tightkv/isa.h"
@@ -32,6 +33,7 @@ NB_MODULE(_core, module) {
   module.attr("POLICY_OF_KEYS") = tightkv::detail::kPolicyOfKeys;
   module.attr("DEFAULT_SUMMARIES") = tightkv::detail::kDefaultSummaries;
   module.attr("PAGE_TOKENS") = tightkv::detail::kPageTokens;
+  module.attr("WHOLE_TOKENS") = tightkv::detail::kWholeTokens;
   nanobind::dict variables;
   for (const std::string_view name : tightkv::detail::kHostOptions)
     variables[nanobind::cast(name)] = tightkv::detail::variable_of(name).c_str();

@@ -45,7 +45,19 @@ void read(const char* name, nb::handle value, std::size_t& to) {
 }
 
 void read(const char* /*name*/, nb::handle value, bool& to) { to = bool(nb::bool_(value)); }
-void read(const char* name, nb::handle value, std::string& to) { to = text_of(name, value); }
+void read(const char* name, nb::handle value, double& to) {
+  to = nb::cast<double>(convert("real", name, value));
+}
+
+void read(const char* name, nb::handle value, std::string& to) {
+  if (!nb::isinstance<nb::bytes>(value) || name != std::string_view("page_folder")) {
+    to = text_of(name, value);
+  } else {  // A path need not be UTF-8.
+    const nb::bytes path(value);
+    to.assign(path.c_str(), path.size());
+  }
+}
+
 void read(const char* name, nb::handle value, DType& to) { to = parse_dtype(text_of(name, value)); }
 void read(const char* name, nb::handle value, Share& to) { to = parse_share(text_of(name, value)); }
 void read(const char* name, nb::handle value, Format& to) {

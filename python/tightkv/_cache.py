@@ -60,6 +60,12 @@ class Cache:
         identity: Names the model. Snapshots and prefix stores never mix identities.
         skip_values: Values that get next to no weight are not read, and their page's mean stands
             in. Which ones those are depends a little on the number of threads and on the CPU.
+        working_set: Decoding reads only this share of a long context, above 0 and at most 1: the
+            pages that the question, and a full pass now and then, have weighed most. Nothing is
+            evicted. A call with several tokens reads everything.
+        page_folder: Pages outside the working set leave memory for a file in this folder, which is
+            made if need be. The file has no name, and ends with the cache. If it is damaged, a
+            call that needs it raises `SnapshotError`.
     """
 
     def __init__(
@@ -84,9 +90,12 @@ class Cache:
         max_bytes: int | None = None,
         identity: str = "",
         skip_values: bool = False,
+        working_set: float | None = None,
+        page_folder: str | os.PathLike[str] | None = None,
     ) -> None:
         policy = as_policy(policy)
-        self._native = _core.Cache(locals())
+        folder = "" if page_folder is None else _convert.path("page_folder", page_folder)
+        self._native = _core.Cache(locals() | {"page_folder": os.fsencode(folder)})
         if policy is not None and policy.function is not None:
             head_dims = _convert.per_layer("head_dim", head_dim, layers)
             value_dims = _convert.per_layer("value_dim", value_dim, layers)

@@ -15,6 +15,7 @@ DEFAULT_POLICY: str
 POLICY_OF_KEYS: str
 DEFAULT_SUMMARIES: int
 PAGE_TOKENS: int
+WHOLE_TOKENS: int
 
 # scale, softcap, sink_logits, causal, chunk and threads.
 _Keywords: TypeAlias = tuple[

@@ -15,6 +15,7 @@ def enable(
     *,
     value_format: str | None = None,
     recent: int | None = None,
+    working_set: float | None = None,
     store: str | os.PathLike[str] | None = None,
     store_size: int | str | None = None,
 ) -> None:
@@ -25,6 +26,7 @@ def enable(
 
     Args:
         format: By default "int8", or what suits a quantized `type_k` and `type_v`.
+        working_set: With a `store`, the pages outside it leave memory.
         store: A folder in which prompts are kept, so that no later context reads them again.
             Call this before the model is loaded, or its weights are hashed at every start.
         store_size: Its bound, in bytes or as in "20GB". By default, a share of the free disk.
@@ -35,6 +37,9 @@ def enable(
         if value_format is None
         else _convert.text("value_format", value_format),
         "recent": None if recent is None else str(_convert.whole("recent", recent, 64)),
+        "working_set": None
+        if working_set is None
+        else repr(_convert.real("working_set", working_set)),
     }
     if store is not None:
         given["store"] = _convert.path("store", store)

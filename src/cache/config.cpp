@@ -67,6 +67,16 @@ CacheOptions resolve(CacheOptions options) {
   static_cast<void>(name_of(options.dtype));
   if (options.threads) check_range("threads", *options.threads, 1, kMaxThreads);
   if (options.budget) check_range("budget", *options.budget, 1, kMaxLength);
+  if (const double share = options.working_set.value_or(1); !(share > 0) || share > 1) {
+    refuse("working_set is ", share,
+           "; pass the share of a long context to read, above 0 and at most 1, such as 0.1");
+  }
+  if (!options.page_folder.empty() && !options.working_set) {
+    refuse("page_folder takes the pages outside the working set, but there is none; pass ",
+           "working_set too, such as 0.1");
+  }
+  if (options.page_folder.find('\0') != std::string::npos)
+    refuse("page_folder has a null character; name a folder");
   if (std::ssize(options.identity) > kMaxIdentityBytes) {
     refuse("identity has ", options.identity.size(), " bytes, but at most ", kMaxIdentityBytes,
            " can be saved; use a shorter identity, such as a digest of this one");
@@ -89,16 +99,21 @@ std::vector<LayerConfig> layer_configs(const CacheOptions& options) {
   std::vector<LayerConfig> configs;
   for (const LayerOptions& layer : options.layers) {
     const LaneFormat format = lane_format(layer, options.dtype);
-    configs.push_back({.index = static_cast<int>(configs.size()),
-                       .heads = layer.kv_heads,
-                       .format = format,
-                       .recent = layer.recent,
-                       .sinks = *layer.sinks,
-                       .window = layer.window.value_or(0),
-                       .rope = layer.rope,
-                       .shift_sinks = options.shift_sinks,
-                       .skip_values = options.skip_values && format.values.bits != 0,
-                       .scored = !options.policy && !layer.window});
+    const double share = layer.window ? 1 : options.working_set.value_or(1);
+    configs.push_back(
+        {.index = static_cast<int>(configs.size()),
+         .heads = layer.kv_heads,
+         .format = format,
+         .recent = layer.recent,
+         .sinks = *layer.sinks,
+         .window = layer.window.value_or(0),
+         .rope = layer.rope,
+         .shift_sinks = options.shift_sinks,
+         .skip_values = options.skip_values && format.values.bits != 0,
+         .scored = !options.policy && !layer.window,
+         .working_set = share < 1 ? share : 0,
+         // A budget bounds memory already, and reads every page again and again.
+         .files_pages = share < 1 && !options.page_folder.empty() && !options.budget});
   }
   return configs;
 }

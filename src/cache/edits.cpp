@@ -4,6 +4,7 @@
 #include "cache/one_layer.h"
 #include "common/errors.h"
 #include "lanes/cut.h"
+#include "lanes/filing.h"
 #include "lanes/repack.h"
 #include "lanes/seal.h"
 
@@ -57,6 +58,9 @@ void settle_layer(const LayerRef& ref) {
     transaction.commit();
   }
   pack_near(ref, {0, ref.layer.length});
+  Transaction transaction(ref.runtime.pool);
+  file_cold_pages(&transaction, ref);
+  transaction.commit();
 }
 
 void truncate_layers(SequenceState& sequence, std::int64_t length) {

@@ -5,6 +5,7 @@
 #include "common/errors.h"
 #include "eviction/select.h"
 #include "eviction/summarize.h"
+#include "lanes/filing.h"
 #include "lanes/pack.h"
 #include "lanes/read.h"
 
@@ -59,6 +60,7 @@ void thin_lane(const LayerRef& ref, Lane& lane, const ScoredLane& scored) {
   const std::ptrdiff_t evicted = std::count(scored.keep.begin(), scored.keep.end(), 0);
   if (evicted == 0 && scored.summaries <= scored.reserved) return;
   lane.forget_recent_calls(ref.runtime.pool);
+  bring_back(ref, lane, {0, lane.pages.size()});
   Packing packing(ref, lane, scored.keep);
   const LaneFormat& format = ref.config.format;
   const std::size_t room = packing.bytes_freed() + summary_bytes(format, scored.summaries);

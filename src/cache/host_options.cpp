@@ -1,7 +1,6 @@
 #include "cache/host_options.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <cstdlib>
 
@@ -37,15 +36,7 @@ constexpr double kSmallestStore = 1e4;
 constexpr double kLargestStore = 1e18;
 
 std::size_t store_size(std::string_view shown, std::string_view text) {
-  // Apple's library cannot yet read a fraction without the locale.
   const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
-  std::string digits(number);
-  const std::size_t point = digits.find('.');
-  if (point != std::string::npos) digits.erase(point, 1);
-  const std::size_t decimals = point != std::string::npos ? digits.size() - point : 0;
-  std::uint64_t whole = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), whole);
-
   std::string unit;
   for (const char letter : text.substr(number.size())) {
     if (letter != ' ')
@@ -53,10 +44,8 @@ std::size_t store_size(std::string_view shown, std::string_view text) {
   }
   const auto* found = std::find_if(kSizeUnits.begin(), kSizeUnits.end(),
                                    [&](const SizeUnit& each) { return each.name == unit; });
-  const bool parsed =
-      error == std::errc{} && end == digits.data() + digits.size() && found != kSizeUnits.end();
   const double bytes =
-      parsed ? static_cast<double>(whole) * found->bytes / std::pow(10, decimals) : 0;
+      found != kSizeUnits.end() ? std::round(decimal_number(number).value_or(0) * found->bytes) : 0;
   if (bytes < kSmallestStore || bytes > kLargestStore)
     refuse(shown, " is \"", text, "\"; use a size of 10KB or more, such as 500MB, 1.5GiB or 20GB");
   return static_cast<std::size_t>(bytes);
@@ -103,6 +92,7 @@ CacheOptions HostOptions::cache_within(std::optional<Format> keys,
   layer.format = within(layer.format, names_format, keys);
   layer.value_format = of_values;
   if (!names_skipping) options.skip_values = is_coarse(layer.format) && is_coarse(of_values);
+  if (options.working_set) options.page_folder = store.string();
   return options;
 }
 

@@ -13,7 +13,7 @@
 namespace tightkv::detail {
 
 inline constexpr auto kHostOptions = std::to_array<std::string_view>(
-    {"format", "value_format", "recent", "skip_values", "store", "store_size"});
+    {"format", "value_format", "recent", "skip_values", "working_set", "store", "store_size"});
 
 struct HostOptions {
   CacheOptions cache{.layers = {{}}};  // With one layer of no shape.

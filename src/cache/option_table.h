@@ -63,6 +63,8 @@ inline constexpr std::tuple kUnsavedOptions{
     Option{"threads", &CacheOptions::threads, &tkv_cache_options::threads},
     Option{"max_bytes", &CacheOptions::max_bytes, &tkv_cache_options::max_bytes},
     Option{"skip_values", &CacheOptions::skip_values, &tkv_cache_options::skip_values},
+    Option{"working_set", &CacheOptions::working_set, &tkv_cache_options::working_set},
+    Option{"page_folder", &CacheOptions::page_folder, &tkv_cache_options::page_folder},
 };
 
 template <class Table, class Call>

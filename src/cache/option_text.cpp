@@ -2,6 +2,8 @@
 
 #include <charconv>
 #include <limits>
+#include <locale>
+#include <sstream>
 
 #include "common/limits.h"
 #include "formats/dtype.h"
@@ -57,6 +59,21 @@ void parse_value(std::string_view shown, std::string_view text, std::size_t& to)
 }
 
 void parse_value(std::string_view /*shown*/, std::string_view text, std::string& to) { to = text; }
+
+void parse_value(std::string_view shown, std::string_view text, double& to) {
+  const double share = decimal_number(text).value_or(0);
+  if (share <= 0 || share > 1)
+    refuse(shown, " is \"", text, "\"; use a share above 0 and at most 1, such as 0.1");
+  to = share;
+}
+
+std::optional<double> decimal_number(std::string_view text) {
+  std::istringstream stream{std::string(text)};
+  stream.imbue(std::locale::classic());
+  double number = 0;
+  const bool plain = text.find_first_not_of("0123456789.e-") == std::string_view::npos;
+  return plain && stream >> number && stream.eof() ? std::optional(number) : std::nullopt;
+}
 
 void set_option(CacheOptions& options, std::string_view name, std::string_view text,
                 std::string_view shown) {

@@ -21,6 +21,10 @@ void parse_value(std::string_view shown, std::string_view text, int& to);
 void parse_value(std::string_view shown, std::string_view text, std::int64_t& to);
 void parse_value(std::string_view shown, std::string_view text, std::size_t& to);
 void parse_value(std::string_view shown, std::string_view text, std::string& to);
+void parse_value(std::string_view shown, std::string_view text, double& to);  // A share.
+
+/// Such as "0.1" or "1e-05", whatever the locale. None for any other text.
+std::optional<double> decimal_number(std::string_view text);
 
 template <class T>
 void parse_value(std::string_view shown, std::string_view text, std::optional<T>& to) {

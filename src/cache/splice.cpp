@@ -75,7 +75,7 @@ Sequence splice(const Cache& cache, std::span<const Piece> pieces) {
                    layer.length - piece.start, 0, layer.lanes[head]);
         // These take as much room as 20 tokens, and what a short piece lacks is soon learnt again.
         if (&piece == &*longest && piece.stop - piece.start >= kPageTokens) {
-          layer.lanes[head].attachments = source.lanes[head].attachments;
+          layer.lanes[head].learn_from(source.lanes[head]);
         }
       }
       layer.length += piece.stop - piece.start;
@@ -102,7 +102,7 @@ void extend(Sequence& sequence, std::int64_t start, std::span<const Piece> piece
         Lane& to = ref.layer.lanes[head];
         push_range(ref.config, from, {piece.start, piece.stop}, ref.layer.length - piece.start, 0,
                    to);
-        if (from.attachments[kBalance] != nullptr) to.attachments = from.attachments;
+        if (from.attachments[kBalance] != nullptr) to.learn_from(from);
       }
       ref.layer.length += piece.stop - piece.start;
     }
@@ -133,6 +133,7 @@ Sequence with_keys_moved(const Sequence& sequence, std::span<const MovedLayer> l
       Lane& to = moved[index].lanes[head];
       to.pages.clear();
       to.held = 0;
+      to.attachments[kWorkingSet] = nullptr;
       std::int64_t done = 0;
       for (const KeyMove& move : moves) {
         check_range_within(ref.layer, {move.start, move.stop});

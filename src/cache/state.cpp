@@ -2,6 +2,7 @@
 
 #include "cache/config.h"
 #include "common/errors.h"
+#include "lanes/filing.h"
 
 namespace tightkv::detail {
 
@@ -9,8 +10,9 @@ CacheState::CacheState(const CacheOptions& given)
     : options(resolve(given)),
       layers(layer_configs(options)),
       policy(options, layers),
-      runtime{Pool(options.allocator, options.max_bytes), active_kernels(),
-              Executor(options.threads, options.parallel_for)} {}
+      runtime{
+          Pool(options.allocator, options.max_bytes, page_file_for(layers, options.page_folder)),
+          active_kernels(), Executor(options.threads, options.parallel_for)} {}
 
 const LayerConfig& CacheState::config(int layer) const {
   if (layer < 0 || layer >= std::ssize(layers)) {

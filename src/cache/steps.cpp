@@ -8,9 +8,11 @@
 #include "common/errors.h"
 #include "lanes/attend.h"
 #include "lanes/cut.h"
+#include "lanes/filing.h"
 #include "lanes/rounding.h"
 #include "lanes/seal.h"
 #include "lanes/upkeep.h"
+#include "lanes/working_set.h"
 #include "lanes/write.h"
 
 namespace tightkv::detail {
@@ -33,7 +35,7 @@ void check_growth(const CacheState& cache, const LayerRef& ref, std::int64_t tok
            " for a sequence; start a new one");
   }
   const auto limit = cache.options.max_bytes;
-  if (!limit || cache.options.budget || ref.config.window != 0) return;
+  if (!limit || cache.options.budget || ref.config.window != 0 || ref.config.files_pages) return;
   Page smallest;
   smallest.anchors = ref.config.format.seals() ? 1 : 0;
   const std::size_t least = tokens / kPageTokens * ref.config.heads *
@@ -111,8 +113,10 @@ void append_tokens(SequenceState& sequence, int layer, const NewTokens& tokens) 
       round_up(kValuesPerSlice / ref.config.heads / ref.config.format.keys.width + 1, kPageTokens);
   Transaction transaction(ref.runtime.pool);
   for (std::int64_t first = 0; first < count; first += slice) {
+    const std::int64_t pages = ref.layer.length / kPageTokens;
     write_slice(transaction, ref, tokens, first, std::min(slice, count - first));
     age_pages(transaction, ref);
+    if (ref.layer.length / kPageTokens != pages) file_cold_pages(&transaction, ref);
   }
   enforce_budget(transaction, sequence);
   transaction.commit();
@@ -135,7 +139,12 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
   const std::span<const Layer*> layers = scratch.span<const Layer*>(sequences.size());
   const std::span<Queries> queries = scratch.span<Queries>(sequences.size());
   const std::span<bool> is_step = scratch.span<bool>(sequences.size());
-  Upkeep upkeep(sequences.size() * config.heads, scratch);
+  const std::size_t lanes = sequences.size() * config.heads;
+  const std::span<LanePass> passes(scratch.zeros<LanePass>(lanes), lanes);
+  const auto passes_of = [&](std::size_t i) {
+    return passes.subspan(i * config.heads, config.heads);
+  };
+  Upkeep upkeep(lanes, scratch);
   std::int64_t first = 0;
   for (std::size_t i = 0; i < sequences.size(); first += lengths[i++]) {
     const LayerRef ref = sequences[i]->layer(layer);
@@ -147,15 +156,19 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
     cache.policy.observe(ref, queries[i]);
     is_step[i] = upkeep.take_on(transaction, ref, queries[i]);
     if (!is_step[i]) observe_for_rounding(ref, queries[i]);
+    plan_passes(ref, queries[i], passes_of(i), scratch);
   }
-  attend_lanes(cache.runtime, config, layers, queries, request.output(), &upkeep);
+  attend_lanes(cache.runtime, config, layers, queries, request.output(), passes, &upkeep);
   upkeep.install();
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     if (lengths[i] == 0) continue;
     const LayerRef ref = sequences[i]->layer(layer);
+    choose_working_sets(ref, sequences[i]->layers, queries[i], passes_of(i));
     (is_step[i] ? slide_window : age_pages)(transaction, ref);
     cache.policy.observe_once_sealed(ref, queries[i]);
     enforce_budget(transaction, *sequences[i]);
+    const auto read_everything = [](const LanePass& pass) { return pass.pages.empty(); };
+    if (std::ranges::any_of(passes_of(i), read_everything)) file_cold_pages(&transaction, ref);
   }
   transaction.commit();
   request.deliver();

@@ -1,4 +1,5 @@
 #include "eviction/recent_queries.h"
+#include "lanes/gather.h"
 
 #include <bit>
 #include <cstddef>
@@ -198,8 +199,8 @@ std::int64_t RecentQueryScorer::add_mean_attention(const LayerRef& ref, const La
   for (int row = 0; row < rows; ++row) loaded.newest[row] = positions[row / queries.group];
   const std::span<float> weights(scratch.zeros<float>(lane.pages.size() * kPageTokens),
                                  lane.pages.size() * kPageTokens);
-  ref.runtime.kernels.weigh(ref.config.format, lane.pages, loaded.for_kernels(ref.config.rotary()),
-                            Reduction::kSum, weights.data());
+  weigh_pages(ref, lane.pages, loaded.for_kernels(ref.config.rotary()), Reduction::kSum,
+              weights.data());
   for (float& weight : weights) weight /= static_cast<float>(rows);
   fold_page_weights(lane.pages, weights.data(), Reduction::kSum, scores.data());
   return positions[0];

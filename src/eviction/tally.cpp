@@ -1,6 +1,7 @@
 #include "eviction/tally.h"
 
 #include "eviction/undo.h"
+#include "lanes/gather.h"
 
 namespace tightkv::detail {
 
@@ -80,8 +81,8 @@ void tally_attention(const LayerRef& ref, const Queries& queries, Reduction redu
       const std::int64_t further = mover->move((first_row + i) / queries.group, block.row(i));
       block.set_sight(i, {0, std::min(block.newest[i] + further, queries.length - 1)});
     }
-    ref.runtime.kernels.weigh(ref.config.format, ref.layer.lanes[head].pages,
-                              block.for_kernels(ref.config.rotary()), reduction, weights);
+    weigh_pages(ref, ref.layer.lanes[head].pages, block.for_kernels(ref.config.rotary()), reduction,
+                weights);
   };
   tally_rows(ref, queries, queries.rows(), {reduction}, std::cref(weigh));
 }

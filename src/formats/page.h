@@ -80,6 +80,7 @@ struct Page {
   bool balanced = false;                // Sealed keys have a balance; see formats/balance.h.
   std::uint8_t homes = 0;               // Tokens of the first so many anchors were encoded twice.
   Precision precision = Precision::kFormat;
+  bool filed = false;  // `data` is only a stub; see lanes/filing.h. It is never `listed`.
 
   [[nodiscard]] bool sealed() const { return anchors != 0; }
   [[nodiscard]] bool may_seal() const { return !sealed() && precision != Precision::kFloats; }

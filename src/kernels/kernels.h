@@ -2,6 +2,7 @@
 // Float rows are padded with zeros to their side's `width`.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -23,6 +24,29 @@ inline const SideView& side_of(const PageView& page, Side side) {
   return side == Side::kKeys ? page.keys : page.values;
 }
 
+/// Where attention notes how much its last rows weigh each page: the logarithm of the page's sum of
+/// 2^logit, to within 0.1. A page that a row does not see keeps its entry, or gets a very low one.
+struct PageWeights {
+  float* data = nullptr;  // [pages][stride]; null for none.
+  std::ptrdiff_t stride = 0;
+  std::ptrdiff_t first_row = 0;  // The row of column 0, which may be an earlier block's.
+  const std::int32_t* numbers =
+      nullptr;  // [pages]: their lines in `data`, if they are not in order.
+
+  [[nodiscard]] PageWeights from_page(std::size_t first) const {
+    if (data == nullptr) return {};
+    return {data + static_cast<std::ptrdiff_t>(first) * stride, stride, first_row};
+  }
+
+  void note(std::ptrdiff_t page, std::ptrdiff_t row, float sum, float reference) const {
+    if (row < first_row) return;
+    // A float's bits are in line with its logarithm.
+    const float log_sum = static_cast<float>(std::bit_cast<std::int32_t>(sum)) * 0x1p-23F - 127;
+    data[(numbers != nullptr ? numbers[page] : page) * stride + row - first_row] =
+        reference + log_sum;
+  }
+};
+
 /// Queries that read the same lane.
 struct QueryRows {
   const float* data = nullptr;  // [count][query width], scaled to give logits in units of log 2.
@@ -39,6 +63,7 @@ struct QueryRows {
   /// For `attend`: if not 0, `data` are bfloat16 numbers times this, and the result will be rounded
   /// to bfloat16, so that products of that type lose nothing that shows.
   float bfloat16_unit = 0;
+  PageWeights page_weights{};  // For `attend`.
 };
 
 struct EncodeOptions {

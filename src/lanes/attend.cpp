@@ -12,9 +12,9 @@ namespace {
 /// A block has one head, so it reads one lane.
 class LaneSource final : public PageSource {
  public:
-  LaneSource(const Kernels& kernels, const LayerConfig& config,
-             std::span<const Layer* const> layers)
-      : kernels_(kernels), config_(config), layers_(layers) {}
+  LaneSource(const Runtime& runtime, const LayerConfig& config,
+             std::span<const Layer* const> layers, std::span<const LanePass> passes)
+      : runtime_(runtime), config_(config), layers_(layers), passes_(passes) {}
 
   [[nodiscard]] Workload workload(const RowBlock& block) const override {
     // Reading a page costs about what four rows do, and floats cost three times what codes do.
@@ -31,15 +31,20 @@ class LaneSource final : public PageSource {
     QueryRows unedited = rows;
     unedited.bfloat16_unit = queries.bfloat16_unit;
     const std::span<const Page> pages = pages_seen(block);
+    if (const PageWeights weights = pass_of(block).weights;
+        block.first_row + block.rows > weights.first_row) {
+      unedited.page_weights = {weights.data, weights.stride, weights.first_row - block.first_row};
+    }
     if (config_.skip_values) {
-      attend_skipping(kernels_, config_.format, pages, {begin, end}, unedited, state);
+      attend_skipping(runtime_, config_.format, pages, {begin, end}, unedited, state);
     } else {
-      attend_pages(kernels_, config_.format, pages.subspan(begin, end - begin), unedited, state);
+      unedited.page_weights = unedited.page_weights.from_page(begin);
+      attend_pages(runtime_, config_.format, pages.subspan(begin, end - begin), unedited, state);
     }
     if (begin != 0) return;
     // A summary mixes tokens of many chunks.
     if (block.queries->mask.chunk == 0) {
-      attend_to_summaries(kernels_, config_.format, lane_of(block), rows, state);
+      attend_to_summaries(runtime_.kernels, config_.format, lane_of(block), rows, state);
     }
     if (!block.queries->mask.sets_sinks_apart()) return;
     if (config_.shift_sinks) turn_towards_sinks(queries);
@@ -47,8 +52,9 @@ class LaneSource final : public PageSource {
       queries.set_sight(i, block.queries->sinks_sight(block.first_row + i));
     }
     const Lane& lane = lane_of(block);
-    kernels_.attend(config_.format, std::span(lane.pages).first(pages_before(lane, config_.sinks)),
-                    rows, state);
+    runtime_.kernels.attend(config_.format,
+                            std::span(lane.pages).first(pages_before(lane, config_.sinks)), rows,
+                            state);
   }
 
   [[nodiscard]] bool sees_a_token(const RowBlock& block, std::int64_t row) const override {
@@ -65,7 +71,13 @@ class LaneSource final : public PageSource {
     return layers_[block.sequence]->lanes[block.first_head];
   }
 
+  [[nodiscard]] LanePass pass_of(const RowBlock& block) const {
+    return passes_.empty() ? LanePass{}
+                           : passes_[block.sequence * config_.heads + block.first_head];
+  }
+
   [[nodiscard]] std::span<const Page> pages_seen(const RowBlock& block) const {
+    if (const std::span<const Page> chosen = pass_of(block).pages; !chosen.empty()) return chosen;
     const Lane& lane = lane_of(block);
     const Sight sight = block.sight();
     const std::size_t begin = page_reaching(lane, sight.oldest);
@@ -86,20 +98,21 @@ class LaneSource final : public PageSource {
     }
   }
 
-  const Kernels& kernels_;
+  const Runtime& runtime_;
   const LayerConfig& config_;
   std::span<const Layer* const> layers_;
+  std::span<const LanePass> passes_;
 };
 
 }  // namespace
 
 void attend_lanes(Runtime& runtime, const LayerConfig& config, std::span<const Layer* const> layers,
                   std::span<const Queries> queries, const SoftmaxOutput& output,
-                  SideTasks* side_tasks) {
+                  std::span<const LanePass> passes, SideTasks* side_tasks) {
   Scratch scratch;
   run_attention(runtime.kernels, runtime.executor,
                 plan_blocks(queries, config.heads, PageOrder::kByHead, scratch),
-                LaneSource(runtime.kernels, config, layers), output, side_tasks);
+                LaneSource(runtime, config, layers, passes), output, side_tasks);
 }
 
 }  // namespace tightkv::detail

@@ -100,7 +100,7 @@ const std::int8_t* balance_of(const LayerConfig& config, const Lane& lane) {
   }
   // A lane that was put together from stored pages goes on as they do.
   const auto newest = std::find_if(lane.pages.rbegin(), lane.pages.rend(),
-                                   [](const Page& page) { return page.sealed(); });
+                                   [](const Page& page) { return page.sealed() && !page.filed; });
   return newest != lane.pages.rend() ? PageView(config.format, *newest).keys.balance : nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include "common/errors.h"
 #include "lanes/summaries.h"
 #include "lanes/tally_block.h"
+#include "lanes/working_set.h"
 
 namespace tightkv::detail {
 namespace {
@@ -100,6 +101,7 @@ void cut_tail(Transaction& transaction, const LayerRef& ref, std::int64_t length
     }
     lane.tallied = std::min(lane.tallied, lane.held);
     drop_summaries_from(ref, lane, length);
+    truncate_working_set(ref, lane);
   }
   reset_if_empty(ref);
 }

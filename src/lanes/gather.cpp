@@ -5,12 +5,17 @@
 #include <cstring>
 
 #include "common/prefetch.h"
+#include "lanes/filing.h"
 
 namespace tightkv::detail {
 namespace {
 
 /// Copies that wait for a kernel together. They stay in the second-level cache.
 constexpr std::size_t kCopiesPerCall = 8;
+
+/// So many bytes of filed pages are fetched at a time, to stay in that cache too.
+constexpr std::size_t kBytesPerFetch = std::size_t{320} << 10;
+constexpr std::size_t kFewestPagesPerFetch = 8;
 
 /// Turning a page's keys costs about what preparing so many query rows for them does.
 constexpr std::size_t kRowsWorthTurningKeys = 16;
@@ -39,22 +44,28 @@ class PageBatch {
         queries_(queries),
         state_(state),
         pages_(scratch.span<Page>(most_pages)),
+        numbers_(scratch.span<std::int32_t>(most_pages)),
         copy_bytes_(largest_page(format)),
         copies_(scratch.take<std::byte>(kCopiesPerCall * copy_bytes_)) {}
 
   [[nodiscard]] const LaneFormat& format() const { return format_; }
 
   /// Pages come from the newest to the oldest, which is how the kernel likes to read them.
-  void add(const Page& page) { pages_[pages_.size() - ++count_] = page; }
+  /// `number` is the line of their page weights.
+  void add(const Page& page, std::size_t number) {
+    pages_[pages_.size() - ++count_] = page;
+    numbers_[pages_.size() - count_] = static_cast<std::int32_t>(number);
+  }
 
-  PageView add_copy(Page shape) {
+  PageView add_copy(Page shape, std::size_t number) {
     if (copies_used_ == kCopiesPerCall) attend();
     shape.data = copies_ + copies_used_++ * copy_bytes_;
-    add(shape);
+    add(shape, number);
     return {format_, shape};
   }
 
   void attend() {
+    queries_.page_weights.numbers = numbers_.last(count_).data();
     if (count_ != 0) kernels_.attend(format_, pages_.last(count_), queries_, state_);
     count_ = copies_used_ = 0;
   }
@@ -68,9 +79,10 @@ class PageBatch {
 
   const Kernels& kernels_;
   LaneFormat format_;
-  const QueryRows& queries_;
+  QueryRows queries_;
   const SoftmaxState& state_;
   std::span<Page> pages_;
+  std::span<std::int32_t> numbers_;
   std::size_t copy_bytes_;
   std::byte* copies_;
   std::size_t count_ = 0;
@@ -104,17 +116,17 @@ void list_positions(const PageView& block, std::span<const Page> pieces, const P
   }
 }
 
-void copy_as_stored(std::span<const Page> pieces, PageBatch& batch) {
+void copy_as_stored(std::span<const Page> pieces, std::size_t number, PageBatch& batch) {
   const PageLayout layout(batch.format(), pieces.back());
   const PageView block(layout, batch.format().dtype, pieces.back());
-  const PageView copy = batch.add_copy(spanning(pieces));
+  const PageView copy = batch.add_copy(spanning(pieces), number);
   std::memcpy(copy.anchor_ids, block.anchor_ids, layout.bytes - layout.anchor_ids);
   list_positions(block, pieces, copy);
 }
 
 /// The copy's keys are float32, and all have the last piece's turn.
 void copy_with_keys_turned(const Kernels& kernels, const LaneFormat& format, const Rope& rope,
-                           std::span<const Page> pieces, PageBatch& batch) {
+                           std::span<const Page> pieces, std::size_t number, PageBatch& batch) {
   const PageLayout layout(format, pieces.back());
   PageView block(layout, format.dtype, pieces.back());
   prefetch(block.data, layout.bytes);
@@ -122,7 +134,7 @@ void copy_with_keys_turned(const Kernels& kernels, const LaneFormat& format, con
   shape.capacity = kPageTokens;
   shape.balanced = false;
   if (block.values.bits == 0) shape.anchors = 0;
-  const PageView copy = batch.add_copy(shape);
+  const PageView copy = batch.add_copy(shape, number);
   list_positions(block, pieces, copy);
 
   block.start = shape.start;
@@ -150,25 +162,24 @@ void attend_pieces(const Kernels& kernels, const LaneFormat& lane_format, bool e
   PageBatch turned(kernels, float_keys, queries, state, kCopiesPerCall, scratch);
   while (!pages.empty()) {
     const std::span<const Page> pieces = last_pieces(pages);
+    const std::size_t last = pages.size() - 1;
     pages = pages.first(pages.size() - pieces.size());
     if ((pieces.back().precision == Precision::kEightBits) != eight_bits) continue;
     const auto moved_apart = [&](const Page& piece) { return piece.turn != pieces.back().turn; };
     if (pieces.size() > 1 && std::none_of(pieces.begin(), pieces.end(), moved_apart)) {
-      copy_as_stored(pieces, stored);
+      copy_as_stored(pieces, last, stored);
     } else if (pieces.size() > 2 && pieces.size() * (queries.count + 1) > kRowsWorthTurningKeys) {
-      copy_with_keys_turned(kernels, format, *queries.rope, pieces, turned);
+      copy_with_keys_turned(kernels, format, *queries.rope, pieces, last, turned);
     } else {
-      std::for_each(pieces.rbegin(), pieces.rend(), [&](const Page& piece) { stored.add(piece); });
+      for (std::size_t i = pieces.size(); i-- > 0;) stored.add(pieces[i], pages.size() + i);
     }
   }
   stored.attend();
   turned.attend();
 }
 
-}  // namespace
-
-void attend_pages(const Kernels& kernels, const LaneFormat& format, std::span<const Page> pages,
-                  const QueryRows& queries, const SoftmaxState& state) {
+void attend_in_memory(const Kernels& kernels, const LaneFormat& format, std::span<const Page> pages,
+                      const QueryRows& queries, const SoftmaxState& state) {
   bool in_pieces = false;
   bool eight_bits = false;
   for (std::size_t i = 0; i < pages.size(); ++i) {
@@ -178,6 +189,35 @@ void attend_pages(const Kernels& kernels, const LaneFormat& format, std::span<co
   if (!in_pieces && !eight_bits) return kernels.attend(format, pages, queries, state);
   attend_pieces(kernels, format, false, pages, queries, state);
   if (eight_bits) attend_pieces(kernels, format, true, pages, queries, state);
+}
+
+}  // namespace
+
+void attend_pages(const Runtime& runtime, const LaneFormat& format, std::span<const Page> pages,
+                  QueryRows queries, const SoftmaxState& state) {
+  if (runtime.pool.file() == nullptr)
+    return attend_in_memory(runtime.kernels, format, pages, queries, state);
+  const PageWeights weights = queries.page_weights;
+  while (!pages.empty()) {
+    std::size_t first = pages.size();
+    for (std::size_t bytes = 0;
+         first != 0 && (bytes < kBytesPerFetch || pages.size() - first < kFewestPagesPerFetch);) {
+      if (pages[--first].filed) bytes += PageLayout(format, pages[first]).bytes;
+    }
+    Scratch scratch;
+    queries.page_weights = weights.from_page(first);
+    attend_in_memory(runtime.kernels, format,
+                     fetched(runtime.pool, format, pages.subspan(first), scratch), queries, state);
+    pages = pages.first(first);
+  }
+}
+
+void weigh_pages(const LayerRef& ref, std::span<const Page> pages, const QueryRows& queries,
+                 Reduction reduction, float* weights) {
+  Scratch scratch;
+  const LaneFormat& format = ref.config.format;
+  ref.runtime.kernels.weigh(format, fetched(ref.runtime.pool, format, pages, scratch), queries,
+                            reduction, weights);
 }
 
 }  // namespace tightkv::detail

@@ -26,7 +26,9 @@ struct LayerConfig {
   std::optional<Rope> rope;
   bool shift_sinks = false;
   bool skip_values = false;
-  bool scored = false;  // That of a new layer.
+  bool scored = false;       // That of a new layer.
+  double working_set = 0;    // 0 for none.
+  bool files_pages = false;  // Those outside the working set leave memory.
   QueryForm query_form{};
 
   /// Null unless the layer is known to embed positions in its keys.

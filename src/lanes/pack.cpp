@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "lanes/filing.h"
 #include "lanes/survivors.h"
 #include "lanes/tally_block.h"
 
@@ -171,6 +172,7 @@ Packing::Packing(const LayerRef& ref, Lane& lane, std::span<const std::uint8_t> 
     pages_ = lane.pages;
     return;
   }
+  bring_back(ref, lane, {0, lane.pages.size()});
   Packer(ref, lane, Survivors(ref, lane, keep), pages_, made_).run();
   // Packed pages list their positions and have several anchors, which few evictions do not pay for.
   const std::size_t before = bytes_of(lane.pages);

@@ -18,7 +18,7 @@ class Packing {
 
   [[nodiscard]] std::size_t bytes_freed() const { return bytes_freed_; }
 
-  /// Until this, the lane is as it was.
+  /// Until this, the lane has the tokens that it had.
   void install();
 
  private:

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "common/errors.h"
+#include "lanes/filing.h"
 
 namespace tightkv::detail {
 namespace {
@@ -70,7 +71,13 @@ std::vector<PositionRange> runs_of(const LayerConfig& config, const Lane& lane) 
 }
 
 void decode_turned(const LayerRef& ref, const PageView& page, Side side, float* rows) {
-  ref.runtime.kernels.decode(page, side, rows);
+  Scratch scratch;
+  const LaneFormat& format = ref.config.format;
+  const Page& entry = page;
+  ref.runtime.kernels.decode(
+      page.filed ? PageView(format, fetched(ref.runtime.pool, format, {&entry, 1}, scratch)[0])
+                 : page,
+      side, rows);
   if (side != Side::kKeys || (page.turn == 0 && page.stretch == 1)) return;
   const int width = page.keys.width;
   ref.runtime.kernels.turn_and_stretch(*ref.config.rope, page.turn, page.stretch,

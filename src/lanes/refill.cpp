@@ -42,7 +42,7 @@ int room_at(const LayerConfig& config, const Lane& lane, std::size_t index) {
   const Page& before = lane.pages[index - 1];
   const bool is_cut = before.sealed() && before.count < kPageTokens &&
                       before.first >= config.sinks && before.anchors < kMaxAnchors &&
-                      before.stretch == 1;
+                      before.stretch == 1 && !before.filed;
   return is_cut ? kPageTokens - before.count : kPageTokens;
 }
 

@@ -194,7 +194,7 @@ std::size_t pack_if_smaller(Transaction& transaction, const LayerRef& ref, Lane&
 
 bool may_share_a_block(const LayerConfig& config, const Page& a, const Page& b) {
   if (a.sealed() != b.sealed() || a.precision != b.precision || a.balanced != b.balanced ||
-      std::min(a.first, b.first) < config.sinks) {
+      std::min(a.first, b.first) < config.sinks || a.filed || b.filed) {
     return false;
   }
   return !a.balanced ||

@@ -18,13 +18,16 @@ constexpr std::size_t kNewestPages = 2;  // They are floats, and cost what six o
 
 }  // namespace
 
-void attend_skipping(const Kernels& kernels, const LaneFormat& format, std::span<const Page> pages,
+void attend_skipping(const Runtime& runtime, const LaneFormat& format, std::span<const Page> pages,
                      const PageRange& own, QueryRows queries, const SoftmaxState& state) {
   if (own.size() == 0) return;
   queries.skip_share = kNegligible / static_cast<float>(std::max(pages.size(), kFewestPages));
+  const PageWeights weights = queries.page_weights;
   const auto attend = [&](std::size_t begin, std::size_t end) {
-    if (begin < end)
-      attend_pages(kernels, format, pages.subspan(begin, end - begin), queries, state);
+    if (begin >= end) return;
+    queries.page_weights =
+        begin >= own.begin && end <= own.end ? weights.from_page(begin) : PageWeights{};
+    attend_pages(runtime, format, pages.subspan(begin, end - begin), queries, state);
   };
   // A page is judged by the sum so far, and most weight tends to lie on the first and the newest.
   // If those are another thread's, their weight is borrowed for the while, without their values.

@@ -8,7 +8,7 @@
 namespace tightkv::detail {
 
 /// Adds the pages in `own`, of all the `pages` that the queries see, to a `state` that is empty.
-void attend_skipping(const Kernels& kernels, const LaneFormat& format, std::span<const Page> pages,
+void attend_skipping(const Runtime& runtime, const LaneFormat& format, std::span<const Page> pages,
                      const PageRange& own, QueryRows queries, const SoftmaxState& state);
 
 }  // namespace tightkv::detail

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "lanes/filing.h"
 #include "lanes/refill.h"
 
 namespace tightkv::detail {
@@ -137,6 +138,7 @@ bool write_tokens(Transaction& transaction, const LayerRef& ref, const Tensor& k
   std::size_t count = 0;
   for (int head = 0; head < ref.config.heads; ++head) {
     Lane& lane = ref.layer.lanes[head];
+    bring_back_tail(transaction, ref, lane);
     transaction.edit(lane, lane.pages.size() - (lane.pages.empty() ? 0 : 1));
     for (std::int64_t token = 0; token < tokens;) {
       Placement& placement = placements[count++];

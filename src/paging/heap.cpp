@@ -21,7 +21,7 @@ namespace tightkv::detail {
 namespace {
 
 constexpr std::size_t kSlabBytes = system::kHugePageBytes;
-constexpr std::size_t kSmallestBlock = 4 * sizeof(Block);
+constexpr std::size_t kSmallestBlock = 2 * sizeof(Block);
 constexpr std::size_t kSmallestTrimmed = std::size_t{32} << 10;
 
 class NoSlab : public std::bad_alloc {
@@ -65,17 +65,17 @@ int Heap::bin_of(std::size_t extent) {
 
 void Heap::link(Block* block) {
   Block*& head = bins_[bin_of(block->extent)];
-  block->previous_free = nullptr;
-  block->next_free = head;
-  if (head != nullptr) head->previous_free = block;
+  block->free_list = {head, nullptr};
+  if (head != nullptr) head->free_list.previous = block;
   head = block;
 }
 
 void Heap::unlink(Block* block) {
-  if (block->next_free != nullptr) block->next_free->previous_free = block->previous_free;
-  Block*& link = block->previous_free != nullptr ? block->previous_free->next_free
-                                                 : bins_[bin_of(block->extent)];
-  link = block->next_free;
+  if (block->free_list.next != nullptr)
+    block->free_list.next->free_list.previous = block->free_list.previous;
+  Block*& link = block->free_list.previous != nullptr ? block->free_list.previous->free_list.next
+                                                      : bins_[bin_of(block->extent)];
+  link = block->free_list.next;
 }
 
 Block* Heap::find_free(std::size_t extent) {
@@ -97,7 +97,7 @@ Block* Heap::add_slab(std::size_t extent) {
                                                 : system::map(bytes, reserved_bytes_ != 0);
   if (memory == nullptr) throw NoSlab();
   reserved_bytes_ += bytes;
-  auto* slab = new (memory) Block{.extent = bytes, .ends_slab = true};
+  auto* slab = new (memory) Block{.extent = bytes, .free_list = {}, .ends_slab = true};
   ASAN_POISON_MEMORY_REGION(slab->data(), bytes - sizeof(Block));
   return slab;
 }
@@ -123,12 +123,13 @@ Block* Heap::allocate(std::size_t bytes) {
   if (block->extent - extent >= kSmallestBlock) {
     Block* rest = at(block, static_cast<std::ptrdiff_t>(extent));
     ASAN_UNPOISON_MEMORY_REGION(rest, sizeof(Block));
-    new (rest) Block{.discarded = block->discarded};
+    new (rest) Block{.free_list = {}, .discarded = block->discarded};
     resize(rest, block->extent - extent, block->ends_slab);
     resize(block, extent, false);
     link(rest);
   }
   block->bytes = std::max<std::size_t>(bytes, 1);
+  block->on_file = false;
   ASAN_UNPOISON_MEMORY_REGION(block->data(), bytes);
   return block;
 }
@@ -159,7 +160,7 @@ void Heap::trim() noexcept {
   release_slab(std::exchange(spare_slab_, nullptr));
   if (!may_discard_) return;
   for (int bin = bin_of(kSmallestTrimmed); bin < kBins; ++bin) {
-    for (Block* block = bins_[bin]; block != nullptr; block = block->next_free) {
+    for (Block* block = bins_[bin]; block != nullptr; block = block->free_list.next) {
       if (!std::exchange(block->discarded, true)) {
         system::discard(block->data(), block->extent - sizeof(Block));
       }

@@ -8,16 +8,29 @@
 
 namespace tightkv::detail {
 
+/// Where a block's bytes are in the pool's file.
+struct FilePlace {
+  std::uint64_t offset;
+  std::uint64_t checksum;
+};
+
 /// The header in front of every block of a slab, free or in use.
 struct alignas(64) Block {
   std::size_t extent = 0;        // Bytes up to the next block, this header included.
   std::size_t extent_below = 0;  // That of the block before; 0 for a slab's first.
   std::size_t bytes = 0;         // As asked for; 0 while free.
   std::size_t owners = 0;        // Lanes that hold it, as of the calls that have finished.
-  Block* next_free = nullptr;
-  Block* previous_free = nullptr;
+  struct Links {
+    Block* next;
+    Block* previous;
+  };
+  union {
+    Links free_list{};
+    FilePlace place;  // If `on_file`.
+  };
   bool ends_slab = false;
   bool discarded = false;  // Free, and its physical pages have been given back.
+  bool on_file = false;
 
   static Block* of(std::byte* data) { return reinterpret_cast<Block*>(data) - 1; }
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }

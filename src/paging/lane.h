@@ -25,6 +25,7 @@ enum Attachment : std::uint8_t {
   kTallyChanges,  // These three let a rollback take queries back; see eviction/undo.h.
   kEarlierMemory,
   kLastCall,
+  kWorkingSet,  // See lanes/working_set.h. It is never saved, and so comes last.
   kAttachmentCount,
 };
 
@@ -51,9 +52,15 @@ struct Lane : LaneHeader {
     attachments[which] = block.release();
   }
 
+  /// Shares the attachments of a lane with other pages. Any that it has are no newer than the call.
+  void learn_from(const Lane& other) noexcept {
+    attachments = other.attachments;
+    attachments[kWorkingSet] = nullptr;
+  }
+
   /// Call when tokens leave from anywhere but the end.
   void forget_recent_calls(Pool& pool) noexcept {
-    for (const Attachment which : {kTallyChanges, kEarlierMemory, kLastCall})
+    for (const Attachment which : {kTallyChanges, kEarlierMemory, kLastCall, kWorkingSet})
       attach(pool, which, nullptr);
   }
 

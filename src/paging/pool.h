@@ -4,8 +4,10 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include "paging/heap.h"
+#include "paging/page_file.h"
 
 namespace tightkv::detail {
 
@@ -41,8 +43,10 @@ class Pool {
     std::lock_guard<std::mutex> lock_;
   };
 
-  Pool(const Allocator& allocator, std::optional<std::size_t> max_bytes)
-      : heap_(allocator), max_bytes_(max_bytes) {}
+  /// `file` may be null.
+  Pool(const Allocator& allocator, std::optional<std::size_t> max_bytes,
+       std::unique_ptr<PageFile> file = nullptr)
+      : heap_(allocator), max_bytes_(max_bytes), file_(std::move(file)) {}
 
   /// Says that the allocator's slabs are the system's plain memory, so `trim` may discard holes.
   void allow_discarding() { heap_.allow_discarding(); }
@@ -55,9 +59,20 @@ class Pool {
   /// waits for the commit. Null is ignored.
   void retire(std::byte* data) noexcept;
 
-  /// Whether the block has owners beside so many `entries` of the caller's, which may be reading
-  /// it.
+  /// Whether the block must stay as it is: it has owners beside so many `entries` of the caller's,
+  /// which may be reading it, or it is on file.
   bool shared(std::byte* data, std::size_t entries = 1);
+
+  /// Null unless pages may leave memory.
+  [[nodiscard]] const PageFile* file() const { return file_.get(); }
+
+  bool is_on_file(std::byte* data);
+
+  /// Gives blocks a place in the file, in one extent, which they fit. Throws if the disk is full.
+  void put_on_file(std::span<std::byte* const> blocks);
+
+  /// A block with any contents, and the place in the file that `original` has.
+  NewBlock allocate_in_place_of(std::byte* original, std::size_t bytes);
 
   /// Gives free memory back to the system, if much has been freed since the last time.
   void trim() noexcept;
@@ -68,9 +83,12 @@ class Pool {
   static std::size_t size_of(std::byte* data) { return Block::of(data)->bytes; }
 
  private:
+  void free(Block* block) noexcept;
+
   std::mutex mutex_;
   Heap heap_;
   std::optional<std::size_t> max_bytes_;
+  std::unique_ptr<PageFile> file_;
   std::size_t bytes_ = 0;
   std::size_t peak_bytes_ = 0;  // Since the last trim.
 };

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cache/state.h"
+#include "lanes/filing.h"
 #include "rows/statistics.h"
 #include "rows/tasks.h"
 
@@ -63,7 +64,9 @@ class BlockExporter {
 
   void write(std::ptrdiff_t head, std::span<const Page> entries) {
     if (!find_targets(head, entries)) return;
-    PageView block(ref_.config.format, entries.front());
+    Scratch scratch;
+    PageView block(ref_.config.format,
+                   fetched(ref_.runtime.pool, ref_.config.format, entries.first(1), scratch)[0]);
     block.count = static_cast<std::uint8_t>(entries.back().stop() - block.start);
     ref_.runtime.kernels.decode(block, side_, record_.values());
     const int count = close_up_and_turn(entries);
@@ -74,8 +77,8 @@ class BlockExporter {
                                  rows_.data());
     }
     Group group;
-    group.chunk =
-        chunk_for(ref_.config, statistics_, ref_.layer.lanes[head], block, side_, statistics_room_);
+    group.chunk = chunk_for(ref_.config, statistics_, ref_.layer.lanes[head], entries.front(),
+                            side_, statistics_room_);
     int first = 0;
     for (const Page& entry : entries) {
       for (int slot = entry.start, end = slot; slot < entry.stop(); slot = end) {
@@ -173,11 +176,11 @@ void export_rows(const Sequence& sequence, int layer, Side side, const PositionR
 }
 
 std::size_t export_scratch_bytes(int heads, int dim) {
-  // A task's rows, which may start among the sinks; a page as floats, halves and records;
+  // A task's rows, which may start among the sinks; a page as filed, as floats, halves and records;
   // statistics.
   const auto size = static_cast<std::size_t>(dim);
   return sizeof(std::uint16_t) * 2 * kPositionsPerTask * (heads * size + 4) +
-         (size + 64) * (16 * std::size_t{kPageTokens} + 2 * size);
+         (size + 64) * (20 * std::size_t{kPageTokens} + 2 * size);
 }
 
 }  // namespace tightkv::detail

@@ -22,7 +22,7 @@ inline void prefetch_pages(const LayerRef& ref, Side side, const PositionRange& 
   for (const Lane& lane : ref.layer.lanes) {
     for (std::size_t i = pages_before(lane, range.start);
          i < lane.pages.size() && lane.pages[i].first < range.stop; ++i) {
-      if (i != 0 && lane.pages[i].data == lane.pages[i - 1].data) continue;
+      if (lane.pages[i].filed || (i != 0 && lane.pages[i].data == lane.pages[i - 1].data)) continue;
       const PageLayout layout(ref.config.format, lane.pages[i]);
       const std::size_t start = side == Side::kKeys ? 0 : layout.keys.end;
       prefetch(lane.pages[i].data + start,

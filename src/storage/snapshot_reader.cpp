@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cache/eviction.h"
+#include "lanes/filing.h"
 #include "lanes/tally_block.h"
 #include "storage/lane_checks.h"
 #include "storage/snapshot.h"
@@ -29,11 +30,24 @@ class SnapshotReader {
   PendingContents read(const Settings& settings, std::vector<std::byte>& extra, bool is_step) {
     settings.check(header_.settings);
     read_tables();
-    check_room_for(cache_, block_bytes_ - tally_bytes_ / 2);
-    read_blocks();
-    share_blocks();
-    settle_tallies(!is_step || cache_.policy.has_default_tally());
-    check_lanes();
+    // Where pages leave memory, each layer's do so before the next is read.
+    const bool files = cache_.runtime.pool.file() != nullptr;
+    if (!files) {
+      check_room_for(cache_, block_bytes_ - tally_bytes_ / 2);
+      read_blocks(destinations_);
+    }
+    for (std::size_t i = 0; i < pending_.layers.size(); ++i) {
+      if (files) {
+        read_blocks(std::span(destinations_).first(layer_starts_[i + 1]).subspan(layer_starts_[i]));
+      }
+      const LayerRef ref{cache_.runtime, cache_.layers[i], pending_.layers[i]};
+      for (Lane& lane : ref.layer.lanes) {
+        share_blocks(lane);
+        settle_tally(lane, !is_step || cache_.policy.has_default_tally());
+        check(i, fault_in(ref.config, cache_.policy, ref.layer, lane));
+      }
+      file_cold_pages(nullptr, ref);
+    }
     extra = read_tensor<std::byte>(kExtra);
     return std::move(pending_);
   }
@@ -101,6 +115,7 @@ class SnapshotReader {
         list_attachments(i, lane, *lane_row++);
         pages_left = pages_left.subspan(pages);
       }
+      layer_starts_.push_back(destinations_.size());
     }
     if (!pages_left.empty() || block_bytes_ != rows(kBlocks)) {
       reject_damaged("it holds pages or bytes that belong to no head");
@@ -150,14 +165,16 @@ class SnapshotReader {
     block_bytes_ += bytes;
   }
 
-  void read_blocks() {
-    const std::size_t tasks = block_bytes_ / kBytesPerTask + 1;
+  void read_blocks(std::span<const Destination> blocks) {
+    if (blocks.empty()) return;
+    const std::uint64_t bytes = blocks.back().offset + blocks.back().bytes - blocks.front().offset;
+    const std::size_t tasks = bytes / kBytesPerTask + 1;
     cache_.runtime.executor.run_if(tasks > 1, tasks, [&](std::size_t task) {
-      const std::size_t begin = destinations_.size() * task / tasks;
-      const std::size_t end = destinations_.size() * (task + 1) / tasks;
+      const std::size_t begin = blocks.size() * task / tasks;
+      const std::size_t end = blocks.size() * (task + 1) / tasks;
       ContainerReader::Cursor own(container_, 0);
       ContainerReader::Cursor& cursor = task == 0 ? cursor_ : own;
-      for (const Destination& block : std::span(destinations_).subspan(begin, end - begin)) {
+      for (const Destination& block : blocks.subspan(begin, end - begin)) {
         *block.data = cache_.runtime.pool.allocate(block.bytes).release();
         cursor.seek(block.offset);
         cursor.read({*block.data, block.bytes});
@@ -166,35 +183,18 @@ class SnapshotReader {
   }
 
   /// The pages that have no bytes yet are those that share the previous one's.
-  void share_blocks() {
-    for (Layer& layer : pending_.layers) {
-      for (Lane& lane : layer.lanes) {
-        for (std::size_t i = 1; i < lane.pages.size(); ++i) {
-          if (lane.pages[i].data == nullptr) lane.pages[i].data = lane.pages[i - 1].data;
-        }
-      }
+  static void share_blocks(Lane& lane) {
+    for (std::size_t i = 1; i < lane.pages.size(); ++i) {
+      if (lane.pages[i].data == nullptr) lane.pages[i].data = lane.pages[i - 1].data;
     }
   }
 
-  /// Makes them as short as they were when saved, or drops them.
-  void settle_tallies(bool wanted) {
-    for (Layer& layer : pending_.layers) {
-      for (Lane& lane : layer.lanes) {
-        if (lane.attachments[kTally] == nullptr) continue;
-        Scratch scratch;
-        store_tally(cache_.runtime.pool, lane,
-                    load_tally(lane, wanted ? lane.tallied : 0, scratch));
-        if (!wanted) lane.attach(cache_.runtime.pool, kTally, nullptr);
-      }
-    }
-  }
-
-  void check_lanes() const {
-    for (std::size_t i = 0; i < pending_.layers.size(); ++i) {
-      for (const Lane& lane : pending_.layers[i].lanes) {
-        check(i, fault_in(cache_.layers[i], cache_.policy, pending_.layers[i], lane));
-      }
-    }
+  /// Makes it as short as it was when saved, or drops it.
+  void settle_tally(Lane& lane, bool wanted) {
+    if (lane.attachments[kTally] == nullptr) return;
+    Scratch scratch;
+    store_tally(cache_.runtime.pool, lane, load_tally(lane, wanted ? lane.tallied : 0, scratch));
+    if (!wanted) lane.attach(cache_.runtime.pool, kTally, nullptr);
   }
 
   const ContainerReader container_;
@@ -204,6 +204,7 @@ class SnapshotReader {
   CacheState& cache_;
   PendingContents pending_;
   std::vector<Destination> destinations_;
+  std::vector<std::size_t> layer_starts_{0};  // Among those; and their number.
   std::uint64_t block_bytes_ = 0;
   std::uint64_t tally_bytes_ = 0;
 };

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "lanes/filing.h"
 #include "lanes/tally_block.h"
 #include "storage/snapshot.h"
 #include "storage/versions.h"
@@ -59,9 +60,12 @@ void write_block(ContainerWriter& writer, const LaneFormat& format, std::span<co
   writer.write({block, bytes});
 }
 
-void write_lane(ContainerWriter& writer, const LaneFormat& format, const Lane& lane) {
-  for_each_shared_run(lane.pages,
-                      [&](std::span<const Page> entries) { write_block(writer, format, entries); });
+void write_lane(ContainerWriter& writer, const Pool& pool, const LaneFormat& format,
+                const Lane& lane) {
+  for_each_shared_run(lane.pages, [&](std::span<const Page> entries) {
+    Scratch scratch;
+    write_block(writer, format, fetched(pool, format, entries, scratch));
+  });
   for (const auto& [name, which] : kStoredAttachments) {
     const std::int64_t bytes = attachment_bytes(lane, which);
     if (bytes <= 0) continue;
@@ -93,7 +97,7 @@ void write_snapshot(Sink& sink, const CacheState& cache, const Settings& setting
   write_cells(header.pages.cells_of(tables.pages));
   for (std::size_t i = 0; i < contents.layers.size(); ++i) {
     for (const Lane& lane : contents.layers[i].lanes) {
-      write_lane(writer, cache.layers[i].format, lane);
+      write_lane(writer, cache.runtime.pool, cache.layers[i].format, lane);
     }
   }
   writer.write(extra);

@@ -59,13 +59,13 @@ inline constexpr auto kStoredAttachments = std::to_array<StoredAttachment>({
     {"last_call", kLastCall},
 });
 
-static_assert(kStoredAttachments.size() == kAttachmentCount, "name each attachment above");
+static_assert(kStoredAttachments.size() == kWorkingSet, "name each attachment above");
 
 struct LaneRow {
   static constexpr std::int64_t kAbsent = -1;
 
   std::int64_t pages;
-  std::array<std::int64_t, kAttachmentCount> attachment_bytes;
+  std::array<std::int64_t, kStoredAttachments.size()> attachment_bytes;
 };
 
 template <Attachment kWhich>
@@ -85,6 +85,7 @@ constexpr auto lane_columns(std::index_sequence<kIndex...> /*attachments*/) {
   });
 }
 
-inline constexpr auto kLaneColumns = lane_columns(std::make_index_sequence<kAttachmentCount>());
+inline constexpr auto kLaneColumns =
+    lane_columns(std::make_index_sequence<kStoredAttachments.size()>());
 
 }  // namespace tightkv::detail

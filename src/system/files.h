@@ -59,6 +59,27 @@ class Replacement {
   std::unique_ptr<Handle> file_;
 };
 
+/// A private file in a folder, which lasts no longer than this object, and has no name where the
+/// system allows that. Any number of threads may use it.
+class NamelessFile {
+ public:
+  explicit NamelessFile(const Path& folder);
+  ~NamelessFile();
+
+  /// Returns false if the file ends before `bytes` is full.
+  [[nodiscard]] bool read(std::uint64_t offset, std::span<std::byte> bytes) const;
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+
+  /// Drops what lies beyond `size`, if it can.
+  void cut_to(std::uint64_t size) const noexcept;
+
+ private:
+  struct Handle;
+
+  Path folder_;
+  std::unique_ptr<Handle> file_;
+};
+
 /// Removes the file of an unfinished Replacement, unless its writer is still at work.
 void remove_if_abandoned(const Path& path);
 

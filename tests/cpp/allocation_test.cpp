@@ -27,5 +27,21 @@ TEST(Allocation, DecodeStepsThatSealNoPageAllocateNothing) {
   }
 }
 
+TEST(Allocation, StepsThatReadAWorkingSetAllocateNothing) {
+  if (!kAllocationsAreHooked) GTEST_SKIP() << "a sanitizer has its own operator new";
+  const LayerOptions layer{.kv_heads = 2, .head_dim = 32, .format = Format::kInt4};
+  const Policy none{.name = "keydiff"};
+  const Cache cache({.layers = {layer}, .policy = none, .threads = 1, .working_set = 0.1});
+  Sequence sequence = cache.sequence();
+  const Step history(0, 4480, layer);
+  sequence.append(0, history.k.in(), history.v.in());
+  Step(1, 16, layer).attend(sequence);
+  Step step(2, 1, layer);
+  step.attend(sequence);
+  const std::int64_t before = allocations;
+  for (int token = 0; token < 40; ++token) step.attend(sequence);
+  EXPECT_EQ(allocations, before);
+}
+
 }  // namespace
 }  // namespace tightkv::test

@@ -16,7 +16,15 @@ WORKER = Path(__file__).with_name("llama_worker.py")
 PATIENCE = 120
 VARIABLES = [
     f"TIGHTKV_{name}"
-    for name in ("FORMAT", "VALUE_FORMAT", "RECENT", "SKIP_VALUES", "STORE", "STORE_SIZE")
+    for name in (
+        "FORMAT",
+        "VALUE_FORMAT",
+        "RECENT",
+        "SKIP_VALUES",
+        "WORKING_SET",
+        "STORE",
+        "STORE_SIZE",
+    )
 ]
 
 

@@ -29,6 +29,16 @@ std::string describe(const LayerOptions& settings) {
                          detail::info_of(settings.value_format.value_or(settings.format)).name);
 }
 
+/// Empty without one.
+std::string describe_working_set(const CacheOptions& asked, const CacheOptions& served) {
+  if (served.working_set.value_or(1) == 1) return {};
+  return detail::message(", with a working set of ", served.working_set.value_or(1),
+                         asked.page_folder.empty() ? ""
+                         : served.page_folder.empty()
+                             ? " (the store cannot be written to, so the rest stays in memory)"
+                             : " and the rest on disk");
+}
+
 bool is_below_eight_bits(const LayerOptions& settings) {
   return std::max(settings.format, settings.value_format.value_or(settings.format)) > Format::kInt8;
 }
@@ -175,7 +185,8 @@ void CacheBuffer::announce_layers(const CellCache& cache) {
   }
   announce_leaving("");
   report({"serving ", describe_layers(numbers), " of llama.cpp's cache in ",
-          describe(settings_.layers.front())});
+          describe(settings_.layers.front()),
+          describe_working_set(settings_, cache.pages()->cache().options())});
   status_.serve(std::move(numbers), settings_.layers.front());
   token_bytes_ = token_bytes;
 }

@@ -69,6 +69,7 @@ class CacheBuffer {
   std::mutex mutex;
   Team team;
   BatchFollower batches;
+  bool last_read_was_whole = true;
 
  private:
   struct Type {

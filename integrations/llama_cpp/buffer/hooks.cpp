@@ -73,7 +73,8 @@ void get_tensor(Buffer* /*buffer*/, const Tensor* tensor, void* out, std::size_t
   if (access.cache == nullptr) return void(std::memcpy(out, address(tensor, offset), bytes));
   const bool whole = access.cache->read(access.part, access.offset,
                                         {static_cast<std::byte*>(out), bytes}, reading);
-  if (!whole && access.part == Part{})
+  const bool follows_whole = std::exchange(access.owner->last_read_was_whole, whole);
+  if (!whole && (follows_whole || access.part == Part{}))
     report({"the state being saved has lost tokens, and gets NaN for them; read its text again"});
 } catch (const std::exception& failure) {
   report({"the cache cannot be read, and gives NaN: ", explain(failure)});

@@ -33,6 +33,9 @@ Cache cache_in(Slabs& slabs, CacheOptions options) {
     return Cache(options);
   } catch (const std::invalid_argument& refusal) {
     throw Unservable("no pages can be made for them", refusal.what());
+  } catch (const std::filesystem::filesystem_error&) {  // A store may be read-only.
+    options.page_folder.clear();
+    return Cache(options);
   }
 }
 
@@ -164,9 +167,12 @@ bool PagedCells::read(Part part, Cell first, Cell stop, Reading reading, std::by
   }
   if (!std::exchange(saving_, save) || !save) reader_.start();
   auto* halves = reinterpret_cast<std::uint16_t*>(out);
-  reader_.read(part, first, stop, save, halves);
-  bool whole = true;
   const std::size_t size = row_size(cache_, part);
+  if (!reader_.read(part, first, stop, save, halves)) {
+    std::fill_n(halves, (stop - first) * size, kHalfNaN);
+    return false;
+  }
+  bool whole = true;
   for (Cell cell = first; cell < stop; ++cell) {
     const CellState& state = cells_[cell];
     if (state.home != nullptr && !state.not_finite) continue;

@@ -65,13 +65,16 @@ void RowReader::start() noexcept {
   for (Strand& strand : strands_) strand.tag = tag++;
 }
 
-void RowReader::read(Part part, Cell first, Cell stop, bool save, std::uint16_t* out) noexcept {
+bool RowReader::read(Part part, Cell first, Cell stop, bool save, std::uint16_t* out) noexcept try {
   try {
     decode(part, first, stop, save, out);
   } catch (const std::bad_alloc&) {
     const detail::ThreadsForCall alone(1);
     reserve_.lend_to([&] { decode(part, first, stop, save, out); });
   }
+  return true;
+} catch (const std::exception&) {
+  return false;
 }
 
 template <class Find>

@@ -9,7 +9,7 @@
 
 namespace tightkv::llama {
 
-/// Turns pages into float16 rows. It cannot fail, since all the memory that it needs is set aside.
+/// Turns pages into float16 rows. All the memory that it needs is set aside.
 class RowReader {
  public:
   RowReader(const Cache& cache, const CellTable& cells, Strands& strands, const Labels& labels);
@@ -18,8 +18,9 @@ class RowReader {
   void start() noexcept;
 
   /// Writes the rows of the cells [first, stop), with marks and labels if they are for a `save`.
-  /// Those of cells whose layer has no pages for them are left as they are.
-  void read(Part part, Cell first, Cell stop, bool save, std::uint16_t* out) noexcept;
+  /// Those of cells whose layer has no pages for them are left as they are. Returns false
+  /// if pages that had left memory are damaged.
+  [[nodiscard]] bool read(Part part, Cell first, Cell stop, bool save, std::uint16_t* out) noexcept;
 
  private:
   /// The last tokens decoded for a short range, since its neighbours will ask for the same pages.

@@ -1,4 +1,4 @@
-"""Measure what formats and policies cost a model: KL, recall, RULER, or your own questions."""
+"""Measure what formats, policies and working sets cost a model: KL, recall, RULER or questions."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightkv._cli import bench
+from tightkv._cli import _evaluate_gguf
 from tightkv._cli._arguments import add_model_arguments, add_recent, count, fraction, positive
 from tightkv._cli._document import read_document
 from tightkv._cli._model_name import names_gguf, transformers_source
-from tightkv._core import DEFAULT_POLICY, FORMATS
+from tightkv._core import DEFAULT_POLICY, FORMATS, WHOLE_TOKENS
+from tightkv._measure import shares
 from tightkv._measure.quality.questions import ANSWER_TOKENS, parse_questions
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 _MEASURES = ("kl", "recall", "ruler", "questions")
 _DEFAULT = " (default: %(default)s)"
+_LENGTHS = {"kl_tokens": _evaluate_gguf.KL_TOKENS, "recall_tokens": 4000, "ruler_tokens": 4000}
+_ROOM_TO_ANSWER = 256
+_SCORED_WITH_WORKING_SET = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help=f"as in kvzip, echo:ahead=64 or mine.py:score (default: {DEFAULT_POLICY})",
     )
+    add(
+        "--working-set",
+        nargs="+",
+        type=fraction,
+        metavar="SHARE",
+        help=f"shares that decoding reads; texts then have {shares.TOKENS:,} tokens by default",
+    )
     add("--budget", type=positive, metavar="N", help="tokens a head, evicted while reading")
     add("--value-format", choices=FORMATS, help="(default: the keys' format)")
     add_recent(parser)
@@ -54,19 +65,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("KL").add_argument
     add("--kl-windows", type=positive, default=4, metavar="N", help=_DEFAULT)
-    add("--kl-tokens", type=positive, default=2048, metavar="N", help="in a window" + _DEFAULT)
+    add(
+        "--kl-tokens",
+        type=positive,
+        metavar="N",
+        help=f"in a window (default: {_LENGTHS['kl_tokens']})",
+    )
     add("--kl-scored", type=positive, metavar="N", help="last tokens of a window (default: half)")
     add("--tokens-per-call", type=positive, default=64, metavar="N", help=_DEFAULT)
 
     add = parser.add_argument_group("recall").add_argument
     add("--contexts", type=positive, default=4, metavar="N", help=_DEFAULT)
-    add("--recall-tokens", type=positive, default=4000, metavar="N", help="in each" + _DEFAULT)
+    add(
+        "--recall-tokens",
+        type=positive,
+        metavar="N",
+        help=f"in each (default: {_LENGTHS['recall_tokens']})",
+    )
     add("--facts", type=positive, default=20, metavar="N", help="in each" + _DEFAULT)
     add("--free-answers", type=count, default=0, metavar="N", help="in each" + _DEFAULT)
     add("--seed", type=int, default=0, metavar="N", help="for RULER too" + _DEFAULT)
 
     add = parser.add_argument_group("RULER and questions").add_argument
-    add("--ruler-tokens", type=positive, default=4000, metavar="N", help=_DEFAULT)
+    add("--ruler-tokens", type=positive, metavar="N", help=f"(default: {_LENGTHS['ruler_tokens']})")
     add("--ruler-samples", type=positive, default=5, metavar="N", help="of each task" + _DEFAULT)
     add("--answer-tokens", type=positive, default=ANSWER_TOKENS, metavar="N", help=_DEFAULT)
     add("--question-first", action="store_true", help="read the question before evicting")
@@ -74,8 +95,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    _check_long_enough(arguments)
     if names_gguf(arguments.model):
-        return _run_in_llama_cpp(arguments)
+        parser = argparse.ArgumentParser()
+        add_arguments(parser)
+        return _evaluate_gguf.run(arguments, parser.parse_args(["FILE"]))
     transformers_source(arguments.model)
     if arguments.policy and min(arguments.keep) == 1 and not arguments.budget:
         raise ValueError(
@@ -97,6 +121,9 @@ def run(arguments: argparse.Namespace) -> None:
     from tightkv.transformers._model import position_limit
 
     settings = _settings(arguments)
+    model, tokenizer = load_model(arguments.model, arguments.dtype)
+    _fill_in_lengths(arguments, position_limit(model))
+    _check_long_enough(arguments)
     kl = KlMethod(
         arguments.kl_windows, arguments.kl_tokens, arguments.tokens_per_call, arguments.kl_scored
     )
@@ -107,7 +134,6 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.free_answers,
         arguments.seed,
     )
-    model, tokenizer = load_model(arguments.model, arguments.dtype)
     if "ruler" in measures:
         from tightkv._measure.quality.ruler import RulerMethod, ruler_tasks
 
@@ -136,25 +162,28 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Saved in {arguments.output}")
 
 
-def _run_in_llama_cpp(arguments: argparse.Namespace) -> None:
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    honoured = {"command", "file", "model", "output", "format", "kl_tokens"}
-    unset = vars(parser.parse_args(["FILE"])) | {"measure": arguments.measure and ["kl"]}
-    for name, value in vars(arguments).items():
-        if name not in honoured and value != unset[name]:
+def _check_long_enough(arguments: argparse.Namespace) -> None:
+    for name in _LENGTHS if arguments.working_set else ():
+        if (tokens := getattr(arguments, name)) is not None and tokens <= WHOLE_TOKENS:
             raise ValueError(
-                f"--{name.replace('_', '-')} does not apply to a GGUF file, of which only the KL "
-                "of each --format is measured; leave it out, or name the model's folder"
+                f"--{name.replace('_', '-')} is {tokens:,}, but up to {WHOLE_TOKENS:,} tokens are "
+                "read whole, so --working-set would have no effect; raise it"
             )
-    arguments.text, arguments.tokens = arguments.file, arguments.kl_tokens
-    arguments.suite, arguments.depths, arguments.threads = [bench.KL], None, None
-    bench.run(arguments, arguments.format)
+
+
+def _fill_in_lengths(arguments: argparse.Namespace, model_limit: int) -> None:
+    for name, default in _LENGTHS.items():
+        if getattr(arguments, name) is None:
+            long = min(shares.TOKENS, model_limit - _ROOM_TO_ANSWER)
+            setattr(arguments, name, long if arguments.working_set else default)
+    if arguments.working_set and arguments.kl_scored is None:
+        arguments.kl_scored = _SCORED_WITH_WORKING_SET
 
 
 def _measures(arguments: argparse.Namespace) -> set[str]:
     has_questions = arguments.file.suffix.lower() in (".jsonl", ".ndjson")
-    measures = set(arguments.measure or (["questions"] if has_questions else ["kl", "recall"]))
+    of_a_text = ["recall"] if arguments.working_set else ["kl", "recall"]
+    measures = set(arguments.measure or (["questions"] if has_questions else of_a_text))
     if "questions" in measures and len(measures) > 1:
         raise ValueError(
             "--measure questions takes a file of questions, and the others a text; run them apart"
@@ -170,9 +199,11 @@ def _settings(arguments: argparse.Namespace) -> list[Setting]:
     policies = arguments.policy or [DEFAULT_POLICY]
     skips = [{"skip_values": answer == "yes"} for answer in arguments.skip_values or ()] or [{}]
     settings = (
-        Setting(format, policy if keep < 1 or arguments.budget else None, keep, options | skip)
-        for format, skip, policy, keep in itertools.product(
-            arguments.format, skips, policies, arguments.keep
+        Setting(
+            format, policy if keep < 1 or arguments.budget else None, keep, options | skip, read
+        )
+        for format, skip, policy, keep, read in itertools.product(
+            arguments.format, skips, policies, arguments.keep, [1, *(arguments.working_set or ())]
         )
     )
     return list({setting.label: setting for setting in settings}.values())

@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recent(parser)
     add("--store", metavar="FOLDER", help="keep prompts there, and never read them again")
     add("--store-size", metavar="SIZE", help="such as 20GB (default: a share of the free disk)")
+    add(
+        "--working-set",
+        metavar="SHARE",
+        help="decode from that share of a long context, such as 0.1; with --store, the rest "
+        "leaves memory",
+    )
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
 
 

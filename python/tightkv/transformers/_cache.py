@@ -45,7 +45,8 @@ class TightCache(BatchCache):
     afterwards.
 
     With a `store` (a directory, a Redis URL or a `ModelStore`), `generate` starts from the longest
-    prefix of its prompt that was stored with the same `salt`, and stores what is new.
+    prefix of its prompt that was stored with the same `salt`, and stores what is new. With a
+    directory and a `working_set`, the pages outside that set leave memory.
     """
 
     def __init__(

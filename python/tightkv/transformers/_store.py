@@ -63,6 +63,9 @@ class ModelStore(tightkv.PrefixStore):
         )
         if "identity" not in full:
             full["identity"] = model_identity(model, weights)
+        is_folder = url is not None and "://" not in str(url)
+        if is_folder and full.get("working_set") is not None:
+            full.setdefault("page_folder", url)
         self.__setstate__((layout, options, full, url, *limits))
         self._model: Any = weakref.ref(model)
         self._known: tuple[Fingerprint | None, str | None] = weights, ""
@@ -103,7 +106,8 @@ class ModelStore(tightkv.PrefixStore):
         self._first_page = sinks_of(self._options, layer) % PAGE_TOKENS
         self._states = None
         if self._layout.recurrent_shapes:
-            incidental = ("rope", "latent", "threads", "max_bytes", "skip_values")
+            incidental = {"rope", "latent", "threads", "max_bytes", "skip_values"}
+            incidental |= {"working_set", "page_folder"}
             name = repr(sorted(item for item in self._options.items() if item[0] not in incidental))
             floats = tightkv.Cache(
                 1, 1, _STATE_WIDTH, format="exact", dtype="float32", identity=name

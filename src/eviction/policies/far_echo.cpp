@@ -6,6 +6,8 @@
 // tokens held, so the time is linear in the length.
 #include "eviction/recent_queries.h"
 #include "eviction/tally.h"
+#include "lanes/filing.h"
+#include "lanes/gather.h"
 #include "lanes/read.h"
 
 namespace tightkv::detail::far_echo {
@@ -57,8 +59,8 @@ class Asking {
     QueryRows rows = queries_.for_kernels(ref_.config.rotary());
     rows.rivals = rivals;
     const std::size_t first = std::min(page_reaching(lane_, start), end_page_);
-    ref_.runtime.kernels.weigh(ref_.config.format, pages(first, end_page_), rows, Reduction::kMax,
-                               weights + (first - first_page) * kPageTokens);
+    weigh_pages(ref_, pages(first, end_page_), rows, Reduction::kMax,
+                weights + (first - first_page) * kPageTokens);
   }
 
  private:
@@ -82,12 +84,15 @@ class Asking {
     const QueryRows rows = queries_.for_kernels(ref_.config.rotary());
     const SoftmaxState state = SoftmaxState::empty(scratch, rows.count, format.values.width);
     std::fill_n(queries_.oldest, rows.count, 0);
-    ref_.runtime.kernels.attend(format, pages(0, sink_pages_), rows, state);
+    ref_.runtime.kernels.attend(
+        format, fetched(ref_.runtime.pool, format, pages(0, sink_pages_), scratch), rows, state);
     for (int row = 0; row < rows.count; ++row)
       queries_.oldest[row] = rows.newest[row] - kNearTokens + 1;
     const std::size_t first = std::max(page_reaching(lane_, rows.oldest[0]), sink_pages_);
     const std::size_t end = pages_before(lane_, std::int64_t{rows.newest[rows.count - 1]} + 1);
-    ref_.runtime.kernels.attend(format, pages(first, std::max(first, end)), rows, state);
+    ref_.runtime.kernels.attend(
+        format, fetched(ref_.runtime.pool, format, pages(first, std::max(first, end)), scratch),
+        rows, state);
     auto* log_sums = scratch.take<float>(rows.count);
     for (int row = 0; row < rows.count; ++row) log_sums[row] = state.log_sum(row);
     return log_sums;
@@ -106,8 +111,7 @@ class Asking {
     auto* own = scratch.zeros<float>(seen.size() * kPageTokens);
     float* scored = own + sinks * kPageTokens;
     std::copy_n(weights + (first - first_page) * kPageTokens, count * kPageTokens, scored);
-    ref_.runtime.kernels.weigh(ref_.config.format, seen, queries_.for_kernels(ref_.config.rotary()),
-                               Reduction::kMax, own);
+    weigh_pages(ref_, seen, queries_.for_kernels(ref_.config.rotary()), Reduction::kMax, own);
     std::copy_n(scored, count * kPageTokens, weights + (first - first_page) * kPageTokens);
   }
 

@@ -22,7 +22,7 @@ inline void translate_ahead(std::span<const Page> pages, std::size_t bytes) {
   }
 }
 
-/// `worker.weigh(page, slot)` returns whether it needs the page's value codes. If so,
+/// `worker.weigh(page, index, slot)` returns whether it needs the page's value codes. If so,
 /// `worker.add_codes(words, slot)` follows before that slot is used again.
 template <class Worker>
 TIGHTKV_INLINE void walk_pages(const LaneFormat& format, std::span<const Page> pages,
@@ -63,6 +63,6 @@ TIGHTKV_INLINE void walk_pages(const LaneFormat& format, std::span<const Page> p
     waiting[slot] = nullptr;
     if (i < 0) continue;
     const PageView page(layout_of(pages[i]), format.dtype, pages[i]);
-    if (worker.weigh(page, slot)) waiting[slot] = page.values.matrix;
+    if (worker.weigh(page, i, slot)) waiting[slot] = page.values.matrix;
   }
 }

@@ -35,7 +35,8 @@ class StripAttention {
   }
 
   /// See walk_pages.
-  TIGHTKV_INLINE bool weigh(const PageView& page, int slot) {
+  TIGHTKV_INLINE bool weigh(const PageView& page, Index index, int slot) {
+    page_index_ = index;
     prefetcher_.tick();
     logits_.open(page);
     const bool coded = page.values.bits != 0;
@@ -114,6 +115,7 @@ class StripAttention {
     if (any_greater(top, splat(kSlack))) return false;
     TIGHTKV_UNROLL
     for (int r = 0; r < kRows; ++r) sums_[row + r] += page_sums[r];
+    note_page_sums(row, page_sums);
     add_anchor(0, row, shares);
     if (!needs_codes_) needs_codes_ = any_matters(row, page_sums);
     return true;
@@ -132,8 +134,12 @@ class StripAttention {
       for (int r = 0; r < kRows; ++r) raise_reference(row + r, reduce<Reduction::kMax>(tops[r]));
     }
     Floats page_sums[kRows]{};
-    if (page.values.bits == 0) return exponentiate<true>(row, weights, page_sums);
+    if (page.values.bits == 0) {
+      exponentiate<true>(row, weights, page_sums);
+      return note_page_sums(row, page_sums);
+    }
     exponentiate<false>(row, weights, page_sums);
+    note_page_sums(row, page_sums);
     for (int id = 0; id < page.anchors; ++id) {
       const Floats* gains = values_.gains(id);
       Floats shares[kRows]{};
@@ -149,6 +155,22 @@ class StripAttention {
     });
     copy_vectors<kRows>(peaks, peaks_ + row);
     if (!needs_codes_) needs_codes_ = any_matters(row, page_sums);
+  }
+
+  template <int kRows>
+  TIGHTKV_INLINE void note_page_sums(int row, const Floats (&page_sums)[kRows]) const {
+    if (queries_.page_weights.data == nullptr) [[likely]]
+      return;
+    Floats copy[kRows];  // So that the sums may stay in registers.
+    copy_vectors<kRows>(page_sums, copy);
+    note_rows(row, kRows, copy);
+  }
+
+  [[gnu::noinline]] void note_rows(int first, int rows, const Floats* page_sums) const {
+    for (int r = 0; r < rows; ++r) {
+      queries_.page_weights.note(page_index_, first + r, reduce<Reduction::kSum>(page_sums[r]),
+                                 state_.reference[first + r]);
+    }
   }
 
   template <int kRows>
@@ -234,5 +256,6 @@ class StripAttention {
   float* lacking_;      // [rows]: what each channel of `rotated_out_` still lacks.
   float* rotated_out_;  // [rows][width]: the sealed pages' part of `out`, unrotated at the end.
   bool any_rotated_ = false;
-  bool needs_codes_ = false;  // Of the page being weighed.
+  bool needs_codes_ = false;  // Of the page being weighed, like the next.
+  Index page_index_ = 0;
 };

@@ -1,5 +1,6 @@
 #include "storage/prefix/splice.h"
 
+#include "lanes/filing.h"
 #include "lanes/pack.h"
 #include "lanes/read.h"
 #include "lanes/seal.h"
@@ -123,6 +124,42 @@ bool holds_part(const CacheState& cache, const Contents& contents, const Part& p
     }
   }
   return true;
+}
+
+void file_parts(const std::shared_ptr<CacheState>& cache, std::span<const Part> parts,
+                LoadedParts& loaded) {
+  std::vector<std::shared_ptr<const OwnedContents>*> steps;
+  for (const Part& part : parts) {
+    const auto found = loaded.find(part);
+    if (found != loaded.end() && part.kind == Part::kSealed) steps.push_back(&found->second);
+  }
+  // They are filed as one, so that a lane's pages lie together.
+  PendingContents joined(*cache);
+  for (const LayerConfig& config : cache->layers) {
+    for (int head = 0; head < config.heads; ++head) {
+      Lane& lane = joined.layers[config.index].lanes[head];
+      for (const auto* step : steps) {
+        const std::vector<Page>& pages = (*step)->contents().layers[config.index].lanes[head].pages;
+        lane.pages.insert(lane.pages.end(), pages.begin(), pages.end());
+      }
+      file_all_pages(cache->runtime, config, lane);
+    }
+  }
+  const OwnedContents stubs(cache, std::move(joined));
+  std::vector<Layer> left = stubs.contents().layers;
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    PendingContents filed(*cache);
+    filed.layers = (**step)->contents().layers;
+    for (const LayerConfig& config : cache->layers) {
+      for (int head = 0; head < config.heads; ++head) {
+        std::vector<Page>& from = left[config.index].lanes[head].pages;
+        std::vector<Page>& to = filed.layers[config.index].lanes[head].pages;
+        std::copy(from.end() - std::ssize(to), from.end(), to.begin());
+        from.resize(from.size() - to.size());
+      }
+    }
+    **step = std::make_shared<const OwnedContents>(cache, std::move(filed));
+  }
 }
 
 Contents join_parts(const CacheState& cache, const HitPlan& plan, const LoadedParts& loaded) {

@@ -18,6 +18,10 @@ PendingContents cut_part(const SequenceState& sequence, const Part& part, bool w
 /// Whether contents that are safe to use are also what `cut_part` makes of this part.
 bool holds_part(const CacheState& cache, const Contents& contents, const Part& part);
 
+/// Replaces those of `parts` that are loaded with ones whose pages have left memory.
+void file_parts(const std::shared_ptr<CacheState>& cache, std::span<const Part> parts,
+                LoadedParts& loaded);
+
 /// `loaded` has all of the plan's parts.
 Contents join_parts(const CacheState& cache, const HitPlan& plan, const LoadedParts& loaded);
 

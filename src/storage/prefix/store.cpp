@@ -128,6 +128,17 @@ std::int64_t Store::put(Match match, TokenIds tokens, const Sequence& sequence,
   return stored;
 }
 
+/// Where pages leave memory, a long hit is never all in it.
+void Store::load_parts(StoreCall& call, std::span<const Part> parts, LoadedParts& loaded) {
+  constexpr std::size_t kPartsAtATime = 64;
+  for (; cache_->runtime.pool.file() != nullptr && parts.size() > kPartsAtATime + kPartsAtATime / 2;
+       parts = parts.subspan(kPartsAtATime)) {
+    storage_->load(call, parts.first(kPartsAtATime), loaded);
+    file_parts(cache_, parts.first(kPartsAtATime), loaded);
+  }
+  storage_->load(call, parts, loaded);
+}
+
 Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
   StoreCall call = begin_call(tokens, salt);
   // The last token is left to be computed, since the caller needs its logits.
@@ -140,7 +151,7 @@ Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
   // A part may be gone or damaged by the time it is loaded, and a shorter hit may need others.
   for (bool complete = false; !complete;) {
     plan = plan_for(match, present, length);
-    storage_->load(call, parts_not_in(plan.parts, loaded), loaded);
+    load_parts(call, parts_not_in(plan.parts, loaded), loaded);
     const std::vector<Part> lost = parts_not_in(plan.parts, loaded);
     for (const Part& part : lost) present.erase(part);
     complete = lost.empty();

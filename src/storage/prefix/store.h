@@ -29,6 +29,7 @@ class Store {
   [[nodiscard]] HitPlan plan_for(Match match, const std::set<Part>& present,
                                  std::int64_t length) const;
   std::int64_t add_missing(StoreCall& call, Match match, const Sequence& sequence);
+  void load_parts(StoreCall& call, std::span<const Part> parts, LoadedParts& loaded);
   void report(const StoreCall& call) const;
 
   const std::shared_ptr<CacheState> cache_;

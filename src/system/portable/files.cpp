@@ -16,18 +16,31 @@ namespace fs = std::filesystem;
   fail(action, path, errno != 0 ? errno : EIO);
 }
 
+/// A stream that threads share.
+struct SharedStream {
+  std::mutex mutex;
+  std::fstream stream;
+
+  /// Returns false if the file ends before `bytes` is full.
+  bool read(std::uint64_t offset, std::span<std::byte> bytes, const Path& shown) {
+    const std::lock_guard lock(mutex);
+    stream.clear();
+    stream.seekg(static_cast<std::streamoff>(offset));
+    stream.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
+    if (stream.bad()) fail_stream("cannot read", shown);
+    return stream.gcount() == std::ssize(bytes);
+  }
+};
+
 }  // namespace
 
-struct InputFile::Handle {
-  std::mutex mutex;
-  std::ifstream stream;
-};
+struct InputFile::Handle : SharedStream {};
 
 InputFile::InputFile(const Path& path) : path_(path), file_(std::make_unique<Handle>()) {
   const fs::file_status status = fs::status(path);
   if (fs::is_directory(status)) fail("cannot open", path, EISDIR);
   if (fs::is_other(status)) return;
-  file_->stream.open(path, std::ios::binary | std::ios::ate);
+  file_->stream.open(path, std::ios::binary | std::ios::in | std::ios::ate);
   if (!file_->stream) fail_stream("cannot open", path);
   size_ = file_->stream.tellg();
 }
@@ -35,13 +48,46 @@ InputFile::InputFile(const Path& path) : path_(path), file_(std::make_unique<Han
 InputFile::~InputFile() = default;
 
 bool InputFile::read(std::uint64_t offset, std::span<std::byte> bytes) const {
+  return file_->read(offset, bytes, path_);
+}
+
+struct NamelessFile::Handle : SharedStream {
+  Path name;
+};
+
+NamelessFile::NamelessFile(const Path& folder)
+    : folder_(folder), file_(std::make_unique<Handle>()) {
+  file_->name = unfinished_beside(folder / "");
+  file_->stream.rdbuf()->pubsetbuf(nullptr, 0);
+  file_->stream.open(file_->name,
+                     std::ios::binary | std::ios::in | std::ios::out | std::ios::trunc);
+  if (!file_->stream) fail_stream("cannot create a file in", folder);
+  std::error_code unsupported;
+  fs::permissions(file_->name, fs::perms::owner_read | fs::perms::owner_write, unsupported);
+  fs::remove(file_->name, unsupported);
+}
+
+NamelessFile::~NamelessFile() {
+  file_->stream.close();
+  std::error_code removed;
+  fs::remove(file_->name, removed);
+}
+
+bool NamelessFile::read(std::uint64_t offset, std::span<std::byte> bytes) const {
+  return file_->read(offset, bytes, folder_);
+}
+
+void NamelessFile::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
   const std::lock_guard lock(file_->mutex);
-  std::ifstream& stream = file_->stream;
-  stream.clear();
-  stream.seekg(static_cast<std::streamoff>(offset));
-  stream.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
-  if (stream.bad()) fail_stream("cannot read", path_);
-  return stream.gcount() == std::ssize(bytes);
+  file_->stream.clear();
+  file_->stream.seekp(static_cast<std::streamoff>(offset));
+  file_->stream.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+  if (!file_->stream) fail_stream("cannot write", folder_);
+}
+
+void NamelessFile::cut_to(std::uint64_t size) const noexcept {
+  std::error_code nameless;
+  fs::resize_file(file_->name, size, nameless);
 }
 
 struct Replacement::Handle : std::ofstream {};

@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,6 +63,20 @@ class Descriptor {
     return uninterrupted([&] { return fsync(number_); }) == 0;
   }
 
+  /// Returns false if the file ends before `bytes` is full.
+  [[nodiscard]] bool read(std::uint64_t offset, std::span<std::byte> bytes,
+                          const Path& shown) const {
+    while (!bytes.empty()) {
+      const ssize_t count = uninterrupted(
+          [&] { return pread(number_, bytes.data(), bytes.size(), static_cast<off_t>(offset)); });
+      if (count < 0) fail("cannot read", shown, errno);
+      if (count == 0) return false;
+      bytes = bytes.subspan(count);
+      offset += count;
+    }
+    return true;
+  }
+
   [[nodiscard]] int number() const { return number_; }
 
  private:
@@ -88,16 +103,44 @@ InputFile::InputFile(const Path& path) : path_(path), file_(std::make_unique<Han
 InputFile::~InputFile() = default;
 
 bool InputFile::read(std::uint64_t offset, std::span<std::byte> bytes) const {
+  return file_->read(offset, bytes, path_);
+}
+
+struct NamelessFile::Handle : Descriptor {};
+
+NamelessFile::NamelessFile(const Path& folder)
+    : folder_(folder), file_(std::make_unique<Handle>()) {
+#ifdef O_TMPFILE
+  if (file_->open(folder, O_TMPFILE | O_EXCL | O_RDWR)) return;
+#endif
+  const Path path = unfinished_beside(folder / "");
+  if (!file_->open(path, O_CREAT | O_EXCL | O_RDWR)) fail("cannot create a file in", folder, errno);
+  unlink(path.c_str());
+}
+
+NamelessFile::~NamelessFile() = default;
+
+bool NamelessFile::read(std::uint64_t offset, std::span<std::byte> bytes) const {
+  return file_->read(offset, bytes, folder_);
+}
+
+void NamelessFile::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  // Past `ulimit -f`, the write would end the process with a signal.
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + bytes.size() > limit.rlim_cur)
+    fail("cannot write", folder_, EFBIG);
   while (!bytes.empty()) {
     const ssize_t count = uninterrupted([&] {
-      return pread(file_->number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+      return pwrite(file_->number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     });
-    if (count < 0) fail("cannot read", path_, errno);
-    if (count == 0) return false;
+    if (count < 0) fail("cannot write", folder_, errno);
     bytes = bytes.subspan(count);
     offset += count;
   }
-  return true;
+}
+
+void NamelessFile::cut_to(std::uint64_t size) const noexcept {
+  uninterrupted([&] { return ftruncate(file_->number(), static_cast<off_t>(size)); });
 }
 
 /// The writer holds a lock on its file for as long as that has the name of an unfinished one.

@@ -289,8 +289,11 @@ TEST_F(CApi, OptionsAreSetFromText) {
   EXPECT_TRUE(ok(tkv_cache_options_set(&options, "dtype", "bfloat16")));
   EXPECT_TRUE(ok(tkv_cache_options_set(&options, "max_bytes", "5000000000")));
   EXPECT_TRUE(ok(tkv_cache_options_set(&options, "skip_values", "1")));
+  EXPECT_TRUE(ok(tkv_cache_options_set(&options, "working_set", "0.25")));
   EXPECT_TRUE(ok(tkv_cache_options_set(&options, "identity", "a model")));
 
+  for (const char* text : {"", "0", "-0.1", "1.5", "10%", "0,1", "nan"})
+    EXPECT_TRUE(fails(tkv_cache_options_set(&options, "working_set", text), "at most 1, such as"));
   EXPECT_TRUE(fails(tkv_layer_options_set(&layer, "format", "q4_0"),
                     R"(format is "q4_0"; use one of exact)"));
   for (const char* text : {"", "-1", "12k", " 5", "99999999999"}) {
@@ -304,6 +307,7 @@ TEST_F(CApi, OptionsAreSetFromText) {
   EXPECT_EQ(std::tuple(options.dtype, options.max_bytes, options.skip_values),
             std::tuple(TKV_BFLOAT16, 5'000'000'000, 1));
   EXPECT_STREQ(options.identity, "a model");
+  EXPECT_EQ(options.working_set, 0.25);
   open();
 }
 

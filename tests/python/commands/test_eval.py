@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tightkv._cli import main
 from tightkv._measure.quality.answering import chosen, predictions
 from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
 from tightkv._measure.quality.kl import KlMethod, kl_windows, measure_kl
@@ -71,6 +72,7 @@ def test_the_command_writes_tables_json_and_both_plots(tightkv_command, document
         (["--measure", "ruler"], "lower --ruler-tokens"),
         (["--measure", "ruler", "--ruler-tokens", 100], "raise --ruler-tokens"),
         (["--measure", "kl", "questions"], "run them apart"),
+        (["--working-set", 0.1], "4,096 tokens are read whole"),
     ],
 )
 def test_bad_input_gets_one_line(tightkv_command, document, tmp_path, arguments, message):
@@ -157,3 +159,19 @@ def test_skipping_can_be_compared_with_not_skipping(tightkv_command, document, t
     assert status == 0
     assert "skip_values=False" in output
     assert "skip_values=True" in output
+
+
+def test_working_sets_get_answers_speeds_and_a_plot(tmp_path, capsys):
+    tiny_model(max_position_embeddings=8192).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(prose(300))
+    options = tmp_path / "text", "--model", tmp_path, "--output", tmp_path, "--format", "exact"
+    kl = "--measure", "kl", "recall", "--kl-windows", 1, "--kl-tokens", 4400, "--kl-scored", 64
+    recall = "--contexts", 1, "--recall-tokens", 4400, "--facts", 2
+    assert main(["eval", *map(str, options + kl + recall), "--working-set", "0.5", "0.05"]) == 0
+    assert "| exact, reading 5% " in capsys.readouterr().out
+    assert (tmp_path / "working_set.png").read_bytes().startswith(b"\x89PNG")
+    record = json.loads((tmp_path / "quality.json").read_text())
+    whole, half, twentieth = (row["mean"] for row in record["kl"])
+    assert 10 * whole < half < twentieth
+    assert all(row["tokens_per_second"] > 0 for row in record["recall"])

@@ -102,6 +102,12 @@ def test_it_imports_nothing_heavy():
         (["false"], {"TIGHTKV_RECENT": "-1"}, 'TIGHTKV_RECENT is "-1"; use a whole number'),
         (["false"], {"TIGHTKV_RECENT": "9" * 30}, 'TIGHTKV_RECENT is "999'),
         (["false"], {"TIGHTKV_SKIP_VALUES": "true"}, 'TIGHTKV_SKIP_VALUES is "true"; use 0 or 1'),
+        (
+            ["false"],
+            {"TIGHTKV_WORKING_SET": "10"},
+            'TIGHTKV_WORKING_SET is "10"; use a share above',
+        ),
+        (["--working-set", "0", "false"], {}, '"0"; use a share above 0 and at most 1'),
         (["false"], {"TIGHTKV_FORMAT": "caf\udce9"}, 'TIGHTKV_FORMAT is "caf'),
     ],
 )
@@ -193,11 +199,13 @@ def test_a_plugin_that_cannot_be_preloaded_gets_an_error(tmp_path, monkeypatch, 
         ({"recent": "8"}, TypeError),
         ({"format": ["int4"]}, TypeError),
         ({"recent": [8]}, TypeError),
+        ({"working_set": 2}, ValueError),
+        ({"working_set": "0.1"}, TypeError),
     ],
 )
 def test_enable_refuses_a_bad_setting_and_changes_nothing(settings, error):
     before = dict(os.environ)
-    with pytest.raises(error, match=r"format|recent"):
+    with pytest.raises(error, match=r"format|recent|working_set"):
         tightkv.llama_cpp.enable(**settings)
     assert dict(os.environ) == before
 
@@ -220,11 +228,12 @@ def test_a_python_script_is_served_unchanged(tmp_path):
 def test_a_later_enable_replaces_every_setting(tmp_path):
     model = tiny_gguf.write("llama", tmp_path / "model.gguf")
     script = "from tightkv.llama_cpp import enable\n"
-    script += f"enable('int4', value_format='int2'){GENERATE}enable(){GENERATE}"
+    script += f"enable('int4', value_format='int2', working_set=0.1){GENERATE}enable(){GENERATE}"
     first, second = (
         line for line in python("-c", script, model).stderr.splitlines() if "tightkv:" in line
     )
     assert "int4" in first
+    assert first.endswith("with a working set of 0.1")
     assert second.endswith("in int8")
 
 

@@ -12,6 +12,7 @@ class CacheKind:
     format: str | None = None  # tightkv's, or None for llama.cpp's own cache.
     may_skip: bool = True  # Values, if the format does by default.
     store: Path | None = None
+    working_set: float = 1
 
 
 F16 = CacheKind("stock f16, -fa on")

@@ -8,6 +8,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 from tightkv._measure.llama.rows import Measure, Row
 from tightkv._measure.plots import DPI, plot_contestant
+from tightkv._measure.plots import plot_shares as plot_shares
 
 
 def plot_speeds(rows: Sequence[Row], setting: dict[str, str], path: Path) -> None:

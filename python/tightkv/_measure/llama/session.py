@@ -34,7 +34,7 @@ class Session:
     def __init__(self, model: Path, kind: CacheKind, threads: int) -> None:
         if kind.format:
             os.environ.pop("TIGHTKV_STORE", None)  # It would make reading seem to take no time.
-            tightkv.llama_cpp.enable(kind.format, store=kind.store)
+            tightkv.llama_cpp.enable(kind.format, working_set=kind.working_set, store=kind.store)
         if not kind.may_skip:
             os.environ["TIGHTKV_SKIP_VALUES"] = "0"
         llama_cpp.llama_backend_init()
@@ -134,6 +134,14 @@ class Session:
             tokens.append(self._next_token)
             self.read(tokens[-1:])
         return tokens
+
+    def reply(self, start: int, question: Sequence[int], lead: Sequence[int], most: int) -> str:
+        """To a question that goes at position `start`. The answer's `lead` is decoded too."""
+        self.remove(start, -1)
+        self.read_prompt(question)
+        for token in lead:
+            self.read([token])
+        return self.answer(self.generate(most))
 
     def resident_bytes(self) -> int:
         """Without the weights, which the processes share and the system may page in and out."""

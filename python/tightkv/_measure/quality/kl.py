@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tightkv._measure.quality.setting import Setting, float16_bytes
+from tightkv._measure.quality.stepping import stepping
 from tightkv._measure.quality.thinning import compressed, own_bytes
 from tightkv.transformers import TightCache
 from tightkv.transformers._documents.chat import ChatFormat
@@ -111,7 +112,7 @@ def _run(
 ) -> _Run:
     scored = window[-len(stock) :]
     size = (own_bytes(cache), len(window) - len(scored)) if setting.keep < 1 else None
-    divergences, same = [], []
+    divergences, same, cache = [], [], stepping(cache)
     calls = zip(scored.split(tokens_per_call), stock.split(tokens_per_call), strict=True)
     for ids, expected in calls:
         actual = model(ids[None], **passing(cache)).logits[0].float().log_softmax(dim=-1)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from tightkv._measure.plots import DPI
+from tightkv._measure.plots import plot_shares as plot_shares
 from tightkv._measure.quality.kl import KlResult
 from tightkv._measure.quality.recall import RecallResult
 from tightkv._measure.quality.tasks import TaskResult
@@ -77,7 +78,7 @@ def _plot_families(
         points = sorted(
             (result.bytes / 1e6, quality(result))
             for result in results
-            if result.setting.family == family
+            if result.setting.family == family and result.setting.working_set == 1
         )
         axes.plot(*zip(*points, strict=True), marker=marker, label=family)
     axes.set(xscale="log", xlabel="Memory held, MB")

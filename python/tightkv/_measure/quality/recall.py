@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv._measure.quality.answering import chosen, greedy_answer, predictions
+from tightkv._measure.quality.answering import chosen, decoding_speed, greedy_answer, predictions
 from tightkv._measure.quality.facts import Fact, hide_facts, invent_facts
 from tightkv._measure.quality.kl import divergence
 from tightkv._measure.quality.setting import Setting, float16_bytes
@@ -68,6 +68,7 @@ class RecallResult:
     bytes: int  # The mean over contexts, like the next.
     float16_bytes: int
     held: Positions  # In the first context.
+    tokens_per_second: float  # Of decoding; 0 unless some setting has a working set.
 
 
 def make_haystacks(
@@ -118,9 +119,10 @@ def measure_recall(
     results: dict[str, list[RecallResult]] = {setting.label: [] for setting in settings}
     for haystack in haystacks:
         exam = _Exam(model, tokenizer, chat, haystack, free_answers)
+        timed = any(setting.working_set < 1 for setting in settings)
         read = partial(prefill, model, tokens=exam.opening.settled)
         for setting, cache in compressed(model, chat, settings, read):
-            results[setting.label].append(exam.sit(setting, cache))
+            results[setting.label].append(exam.sit(setting, cache, timed))
             on_step()
     return [combine(parts) for parts in results.values()]
 
@@ -136,6 +138,7 @@ def combine(parts: Sequence[RecallResult]) -> RecallResult:
         bytes=sum(part.bytes for part in parts) // len(parts),
         float16_bytes=sum(part.float16_bytes for part in parts) // len(parts),
         held=parts[0].held,
+        tokens_per_second=fmean(part.tokens_per_second for part in parts),
     )
 
 
@@ -160,36 +163,37 @@ class _Exam:
         self._haystack, self._free_answers = haystack, free_answers
         self._standard: torch.Tensor | None = None
 
-    def sit(self, setting: Setting, cache: TightCache) -> RecallResult:
+    def sit(self, setting: Setting, cache: TightCache, timed: bool) -> RecallResult:
         model, haystack = self._model, self._haystack
         forced = [self._forced(fact) for fact in haystack.facts]
-        predicted = [predictions(model, cache, *pair) for pair in forced]
-        recalled = [all(chosen(x, rest)) for x, (_, rest) in zip(predicted, forced, strict=True)]
+        predicted = [predictions(model, cache, *parts) for parts in forced]
+        recalled = [all(chosen(x, rest)) for x, (_, rest, _) in zip(predicted, forced, strict=True)]
         if self._standard is None:
             self._standard = torch.cat(predicted)
-        cue = self._asking(_QUOTE_REQUEST) + haystack.quote[:_QUOTE_CUE]
-        quote = haystack.quote[_QUOTE_CUE:]
+        request = self._asking(_QUOTE_REQUEST)
+        cue, quote = haystack.quote[:_QUOTE_CUE], haystack.quote[_QUOTE_CUE:]
         answered = [self._answers(cache, fact) for fact in haystack.facts[: self._free_answers]]
         return RecallResult(
             setting,
             facts=Score.of(recalled),
-            quoted_tokens=Score.of(chosen(predictions(model, cache, cue, quote), quote)),
+            quoted_tokens=Score.of(chosen(predictions(model, cache, request, quote, cue), quote)),
             free_answers=Score.of(answered),
             answers_kl=divergence(self._standard, torch.cat(predicted)).mean().item(),
             bytes=own_bytes(cache),
             float16_bytes=float16_bytes(model, cache.get_seq_length()),
             held=held_positions(cache),
+            tokens_per_second=decoding_speed(model, cache, request) if timed else 0,
         )
 
     def _asking(self, question: str) -> list[int]:
         return self._chat.prompt(self.opening, question)[len(self.opening.settled) :]
 
-    def _forced(self, fact: Fact) -> tuple[list[int], list[int]]:
+    def _forced(self, fact: Fact) -> tuple[list[int], list[int], list[int]]:
         """Small models mix facts up, so the answer is forced through its first digit or word."""
         answer, start = self._chat.plain(fact.answer), self._chat.plain(fact.answer_start)
         # A tokenizer that groups digits joins the first to the next: that whole token is forced.
         forced = min(len(start), len(answer) - 1)
-        return self._asking(fact.question) + answer[:forced], answer[forced:]
+        return self._asking(fact.question), answer[forced:], answer[:forced]
 
     def _answers(self, cache: TightCache, fact: Fact) -> bool:
         prompt = self._asking(fact.question)

@@ -7,29 +7,47 @@ from statistics import fmean
 from typing import Any
 
 import tightkv
-from tightkv._measure.output import markdown, optional_plots, table, write_json
+from tightkv._measure.output import markdown, number, optional_plots, table, write_json
 from tightkv._measure.quality.kl import KlResult
 from tightkv._measure.quality.recall import RecallResult
 from tightkv._measure.quality.study import Findings
 from tightkv._measure.quality.tasks import TaskResult
+from tightkv._measure.shares import ShareResult
 
 
 def write_report(findings: Findings, folder: Path) -> str:
-    """Writes quality.md, .json and .png, and kept.png after an eviction. Returns the tables."""
+    """Writes quality.md, .json and .png, and kept.png and working_set.png if they apply.
+
+    Returns the tables.
+    """
     tables = [_kl_table(findings.kl)] if findings.kl else []
     tables += [_recall_table(findings.recall)] if findings.recall else []
     tables += _task_tables(findings.tasks) if findings.tasks else []
     text = "\n\n".join(tables) + "\n"
     (folder / "quality.md").write_text(text, encoding="utf-8")
     write_json(folder / "quality.json", _record(findings))
-    for name in "quality.png", "kept.png":
+    for name in "quality.png", "kept.png", "working_set.png":
         (folder / name).unlink(missing_ok=True)  # An earlier run's would mislead.
     if plots := optional_plots("quality"):
         results, title = (findings.kl, findings.recall, findings.tasks), Path(findings.model).name
         plots.plot_quality(*results, title, folder / "quality.png")
         if thinned := [r for r in findings.recall if r.setting.keep < 1 and any(r.held)]:
             plots.plot_kept_tokens(thinned[0], folder / "kept.png")
+        if shares := _shares(findings):
+            plots.plot_shares(shares, title, folder / "working_set.png")
     return text
+
+
+def _shares(findings: Findings) -> list[ShareResult]:
+    """By the facts, or else by the tasks. The full cache, which comes first, is left out."""
+    scored: list[tuple[RecallResult | TaskResult, float]] = [
+        (result, result.facts.right / result.facts.total) for result in findings.recall
+    ] or [(result, result.score) for result in findings.tasks]
+    return [
+        ShareResult(result.setting.stored, result.setting.working_set, score, speed)
+        for result, score in scored[1:]
+        if (speed := result.tokens_per_second)
+    ]
 
 
 def _record(findings: Findings) -> dict[str, Any]:
@@ -89,7 +107,10 @@ def _table(
     header: list[str],
     cells: list[list[str]],
 ) -> str:
-    rows = []
+    rows, speeds = [], [getattr(result, "tokens_per_second", 0) for result in results]
+    if any(speeds):
+        header = [*header, "Tokens/s"]
+        cells = [[*own, number(speed)] for own, speed in zip(cells, speeds, strict=True)]
     for result, own_cells in zip(results, cells, strict=True):
         smaller = result.float16_bytes / result.bytes
         size = [f"{result.bytes / 1e6:.2f}", f"{smaller:.1f}x", f"{16 / smaller:.2f}"]

@@ -28,19 +28,25 @@ class Setting:
     policy: str | None = None
     keep: float = 1.0
     options: Mapping[str, Any] = field(default_factory=dict)  # More keywords for the cache.
+    working_set: float = 1.0
 
     def __post_init__(self) -> None:
         check_keep(self.keep)
 
     @property
     def family(self) -> str:
-        """The label without the fraction kept."""
+        """The label without the fractions kept and read."""
         options = (f"{name}={value}" for name, value in self.options.items())
         return " ".join(filter(None, [self.format, *options, self.policy]))
 
     @property
     def label(self) -> str:
-        return self.family if self.keep == 1 else f"{self.family} {100 * self.keep:g}%"
+        return self.stored + f", reading {100 * self.working_set:g}%" * (self.working_set < 1)
+
+    @property
+    def stored(self) -> str:
+        """The label without the fraction read."""
+        return self.family + f" {100 * self.keep:g}%" * (self.keep < 1)
 
     @property
     def replaying(self) -> Replaying | None:

@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tightkv._measure.quality.answering import greedy_answer, predictions
+from tightkv._measure.quality.answering import decoding_speed, greedy_answer, predictions
 from tightkv._measure.quality.kl import divergence
 from tightkv._measure.quality.questions import Question, Task
 from tightkv._measure.quality.setting import Setting, float16_bytes
@@ -41,6 +41,7 @@ class TaskResult:
     answers_kl: float  # From the first setting, on the tokens of that setting's own answers.
     bytes: int  # The mean over readings, like the next.
     float16_bytes: int
+    tokens_per_second: float  # Of decoding; 0 unless some setting has a working set.
 
     @property
     def score(self) -> float:
@@ -97,6 +98,7 @@ class _Tally:
     answers: list[Answer] = field(default_factory=list)
     divergences: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
+    speeds: list[float] = field(default_factory=list)
 
 
 @torch.no_grad()
@@ -109,6 +111,7 @@ def measure_tasks(
 ) -> list[TaskResult]:
     """`on_step` is called once for each reading and setting."""
     chat, tallies = ChatFormat(tokenizer), {setting.label: _Tally() for setting in settings}
+    timed = any(setting.working_set < 1 for setting in settings)
     for reading in readings:
         standard: TightCache | None = None
         standard_answers: list[list[int]] = []
@@ -116,6 +119,8 @@ def measure_tasks(
         for setting, cache in compressed(model, chat, settings, read):
             tally = tallies[setting.label]
             tally.sizes.append(own_bytes(cache))
+            first_prompt = reading.questions[0][1]
+            tally.speeds.append(decoding_speed(model, cache, first_prompt) if timed else 0)
             for index, (question, prompt) in enumerate(reading.questions):
                 tokens = greedy_answer(model, tokenizer, cache, prompt, question.answer_tokens)
                 text = str(tokenizer.decode(tokens, skip_special_tokens=True))
@@ -130,6 +135,13 @@ def measure_tasks(
             on_step()
     dense = round(fmean(float16_bytes(model, len(reading.tokens)) for reading in readings))
     return [
-        TaskResult(setting, x.answers, fmean(x.divergences or [0]), round(fmean(x.sizes)), dense)
+        TaskResult(
+            setting,
+            x.answers,
+            fmean(x.divergences or [0]),
+            round(fmean(x.sizes)),
+            dense,
+            fmean(x.speeds),
+        )
         for setting, x in zip(settings, tallies.values(), strict=True)
     ]

@@ -1,7 +1,8 @@
-"""Reads a text once for all the settings that differ only in the fraction kept."""
+"""Reads a text once for all the settings that differ only in the fractions kept and read."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
@@ -41,7 +42,16 @@ def compressed(
             if setting.keep < 1:
                 share = replaying.share if replaying else None
                 cache.sequences[0].evict(setting.keep, share=share, scores=scores)
-            yield setting, cache
+            yield setting, cache if setting.working_set == 1 else _reading(model, cache, setting)
+
+
+def _reading(model: PreTrainedModel, cache: TightCache, setting: Setting) -> TightCache:
+    """The same tokens, under the setting's working set."""
+    copy = TightCache(model, **setting.cache_keywords(), working_set=setting.working_set)
+    rows, batch = batch_of(cache).rows, batch_of(copy)
+    sequences = [batch.core.from_bytes(sequence.to_bytes()) for sequence in rows.sequences]
+    batch.start_from(replace(rows, sequences=sequences))
+    return copy
 
 
 def own_bytes(cache: TightCache) -> int:

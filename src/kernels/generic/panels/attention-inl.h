@@ -35,7 +35,8 @@ class PanelAttention {
   }
 
   /// See walk_pages.
-  TIGHTKV_INLINE bool weigh(const PageView& page, int slot) {
+  TIGHTKV_INLINE bool weigh(const PageView& page, Index index, int slot) {
+    page_index_ = index;
     const int seen = logits_.slots_seen(page, state_.rows - 1);
     if (seen == page.start) return false;
     logits_.open(page);
@@ -111,6 +112,7 @@ class PanelAttention {
     }
     if (page.anchors == 1) *output_.shares(vector) = weight.share;
     sums_[vector] += weight.sum;
+    if (queries_.page_weights.data != nullptr) note_page_sums(vector, weight.sum);
     if (any_greater(weight.sum, sums_[vector] * queries_.skip_share)) {
       output_.round_weights(slot, vector, weights_, weight.peak);
     }
@@ -125,6 +127,17 @@ class PanelAttention {
         sums[i] += weights[slot + i] = exp2<true>(weights[slot + i] - reference);
     }
     sums_[vector] += sums[0] + sums[1];
+    if (queries_.page_weights.data != nullptr) note_page_sums(vector, sums[0] + sums[1]);
+  }
+
+  [[gnu::noinline]] void note_page_sums(int vector, Floats page_sums) const {
+    const LaneRows rows(vector, state_.rows);
+    float sums[kLanes];
+    store(sums, page_sums);
+    for (int row = rows.first; row < rows.first + rows.count; ++row) {
+      queries_.page_weights.note(page_index_, row, sums[row - rows.first],
+                                 reinterpret_cast<float*>(references_)[row]);
+    }
   }
 
   /// Writes `logits`, [64], and returns a reference that suits them.
@@ -155,4 +168,5 @@ class PanelAttention {
   Floats* references_;  // [vectors]
   Floats* sums_;        // [vectors], with what the state had before.
   Floats* weights_;     // [kPanelVectors][64]
+  Index page_index_ = 0;
 };
