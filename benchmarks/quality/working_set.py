@@ -26,6 +26,7 @@ from tightkv._measure.quality.kl import divergence
 from tightkv._measure.quality.stepping import stepping
 from tightkv.transformers import TightCache
 from tightkv.transformers._documents.chat import ChatFormat
+from tightkv.transformers._keyword import passing
 from tightkv.transformers._prefill import prefill
 
 LISTED = 10
@@ -159,7 +160,7 @@ class Rows:
             cache, self.mask = self.cache, mask
         positions = (mask.cumsum(1) - 1)[:, -width:]
         return self.model.base_model(
-            ids.clamp(min=0), attention_mask=mask, position_ids=positions, past_key_values=cache
+            ids.clamp(min=0), attention_mask=mask, position_ids=positions, **passing(cache)
         ).last_hidden_state
 
     def predict(self, states: torch.Tensor) -> torch.Tensor:

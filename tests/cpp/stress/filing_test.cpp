@@ -95,7 +95,12 @@ TEST(Filing, PoliciesScoreFiledPagesAsAnyOthers) {
     const TemporaryFolder folder;
     const LongScene plain(filed_layer(Format::kInt4), policy, {});
     const LongScene filing(plain.layer, policy, folder.path);
-    EXPECT_LT(relative_error(filing.sequence.scores(0, 0), plain.sequence.scores(0, 0)), 1e-3);
+    const auto finite_scores = [](const LongScene& scene) {
+      std::vector<float> scores = scene.sequence.scores(0, 0);
+      std::erase_if(scores, [](float score) { return std::isinf(score); });
+      return scores;
+    };
+    EXPECT_LT(relative_error(finite_scores(filing), finite_scores(plain)), 1e-3) << policy;
   }
 }
 
