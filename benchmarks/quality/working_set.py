@@ -113,18 +113,20 @@ def write_contexts(
         (ships_asked,) = (case for case in asked if case.kind == "A list of ten")
         ships_asked.items.sort(key=lambda item: spots[item[0][2:] + item[1]])
         cases.append(asked)
-    for length, asked in zip(room, cases, strict=True):
-        context = " ".join(line for spot, line in sorted(placed) if spot <= length)
+    for end, asked in zip(room, cases, strict=True):
+        context = " ".join(line for spot, line in sorted(placed) if spot <= end)
         tokens = chat.plain(context)
         for start in len(tokens) // 4, 2 * len(tokens) // 3:
             asked.append(copying(chat, tokens[start : start + CUE_TOKENS + COPIED_TOKENS]))
         yield context, asked
 
 
+def decoded(chat: ChatFormat, tokens: list[int]) -> str:
+    return str(chat._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
 def copying(chat: ChatFormat, tokens: list[int]) -> Case:
-    cue, rest = (
-        chat._tokenizer.decode(part) for part in (tokens[:CUE_TOKENS], tokens[CUE_TOKENS:])
-    )
+    cue, rest = (decoded(chat, part) for part in (tokens[:CUE_TOKENS], tokens[CUE_TOKENS:]))
     words = [("", f" {word}") for word in rest.split()[1:]]
     lead = f"{cue}{rest[: rest.index(rest.split()[0]) + len(rest.split()[0])]}".strip()
     question = f'Copy the text word for word, from "{textwrap.shorten(lead, 80, placeholder="")}".'
@@ -159,18 +161,21 @@ class Rows:
         if cache is None:
             cache, self.mask = self.cache, mask
         positions = (mask.cumsum(1) - 1)[:, -width:]
-        return self.model.base_model(
+        states: torch.Tensor = self.model.base_model(
             ids.clamp(min=0), attention_mask=mask, position_ids=positions, **passing(cache)
         ).last_hidden_state
+        return states
 
     def predict(self, states: torch.Tensor) -> torch.Tensor:
-        logits = self.model.lm_head(states) / getattr(self.model.config, "logits_scaling", 1)
-        return logits.float().log_softmax(dim=-1)
+        logits: torch.Tensor = self.model.get_output_embeddings()(states)
+        return (
+            (logits / getattr(self.model.config, "logits_scaling", 1)).float().log_softmax(dim=-1)
+        )
 
 
 def tokens_of(chat: ChatFormat, case: Case) -> tuple[list[int], list[range]]:
     """The right answer, and where the parts that count lie in it."""
-    tokens, parts = [], []
+    tokens, parts = list[int](), []
     for lead, part in case.items:
         tokens += chat.plain(lead if tokens else lead.lstrip('".\n'))
         parts.append(range(len(tokens), len(tokens := tokens + chat.plain(part))))
@@ -202,7 +207,7 @@ def answer_freely(rows: Rows, last: torch.Tensor, chat: ChatFormat, cases: list[
         for own, choice in zip(said, best, strict=True):
             own += [choice] * (len(own) == token)
         last = rows.feed([[own[token]] for own in said])[:, -1]
-    texts = [chat._tokenizer.decode(own) for own in said]
+    texts = [decoded(chat, own) for own in said]
     return [count_found(case, text) for case, text in zip(cases, texts, strict=True)]
 
 

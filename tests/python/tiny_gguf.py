@@ -117,6 +117,14 @@ def overflowing(model):
     tensors["blk.0.attn_k.weight"][:, 0] = 60_000
 
 
+def diffuse(model):
+    """No page of a long context stands out to it, so that it seldom needs a full pass."""
+    llama(model)
+    for name, info in model.writer.tensors[0].items():
+        if name.endswith("attn_q.weight"):
+            info.tensor /= SHARPNESS
+
+
 def wide(model):
     """A cache of 8 KiB a token in float16, which shows in the resident memory."""
     model.heads = model.kv_heads = 16
@@ -358,6 +366,7 @@ MODELS = {
     "llama3": ("llama", llama3),
     "phi3": ("phi3", phi3),
     "overflowing": ("llama", overflowing),
+    "diffuse": ("llama", diffuse),
     "wide": ("llama", wide),
     "granite": ("granite", granite),
     "qwen3": ("qwen3", qwen3),

@@ -76,6 +76,14 @@ def tiny_model(model_type="llama", dtype=torch.float32, attention="eager", **ove
     return model.eval().requires_grad_(False)
 
 
+def long_model():
+    """No page of a long context stands out to it, so that it seldom needs a full pass."""
+    model = tiny_model(max_position_embeddings=8192)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight *= 0.2
+    return model
+
+
 def random_ids(tokens, rows=1, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(1, 256, (rows, tokens), generator=generator)

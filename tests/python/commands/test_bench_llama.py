@@ -100,7 +100,7 @@ def test_eval_gives_answers_and_speed_for_each_working_set(tmp_path, capsys):
     (tmp_path / "text").write_text(prose(300))
     model = tiny_gguf.write("llama", tmp_path / "model.gguf")
     options = tmp_path / "text", "--model", model, "--output", tmp_path, "--facts", 2
-    shares = "--recall-tokens", 5000, "--working-set", 0.1, 0.5
+    shares = "--format", "int4", "--recall-tokens", 5000, "--working-set", 0.1, 0.5
     assert main(["eval", *map(str, options + shares)]) == 0
     [found] = json.loads((tmp_path / "working_set.json").read_text())["formats"]
     assert [row["share"] for row in found["results"]] == [1, 0.5, 0.1]

@@ -15,7 +15,7 @@ from tightkv._measure.quality.recall import RecallMethod, make_haystacks, measur
 from tightkv._measure.quality.setting import Setting
 from tightkv._measure.quality.thinning import held_positions
 from tightkv.transformers import Context, TightCache
-from tiny_models import byte_tokenizer, prose, tiny_model
+from tiny_models import byte_tokenizer, long_model, prose, tiny_model
 
 SMALL = ["--kl-windows", 2, "--kl-tokens", 400, "--contexts", 2, "--recall-tokens", 600]
 SMALL += ["--facts", 3, "--recent", 16]
@@ -162,7 +162,7 @@ def test_skipping_can_be_compared_with_not_skipping(tightkv_command, document, t
 
 
 def test_working_sets_get_answers_speeds_and_a_plot(tmp_path, capsys):
-    tiny_model(max_position_embeddings=8192).save_pretrained(tmp_path)
+    long_model().save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "text").write_text(prose(300))
     options = tmp_path / "text", "--model", tmp_path, "--output", tmp_path, "--format", "exact"

@@ -59,7 +59,7 @@ def test_flags_come_before_the_users_variables_and_those_before_defaults():
     found = environment_of(
         run("--recent", "0", "--", *SHOW, TIGHTKV_RECENT="bad", TIGHTKV_VALUE_FORMAT="int2")
     )
-    assert [found[name] for name in HOST_VARIABLES.values()] == ["", "int2", "0", "", "", ""]
+    assert [found[name] for name in HOST_VARIABLES.values()] == ["", "int2", "0", "", "", "", ""]
     assert found["LD_PRELOAD"] == str(tightkv.llama_cpp.library_path())
     assert found["GGML_BACKEND_PATH"] == found["LD_PRELOAD"]
 

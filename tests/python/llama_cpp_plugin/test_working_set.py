@@ -24,7 +24,7 @@ def decode(pair, tokens, seqs=(0,)):
 @pytest.fixture
 def long_reader(reader):
     def having_read(**options):
-        pair = reader(**OPTIONS | options)
+        pair = reader("diffuse", **OPTIONS | options)
         pair.reused = pair.read(DOCUMENT)
         return pair
 
@@ -40,7 +40,7 @@ def test_only_decoding_differs_from_stock(long_reader, store_too):
 
 
 def test_a_short_context_is_stocks(reader):
-    pair = reader(**OPTIONS)
+    pair = reader("diffuse", **OPTIONS)
     pair.read(DOCUMENT[:4000])
     pair.generate(prompt(20, seed=1))
 

@@ -6,14 +6,14 @@ from tightkv import SnapshotError
 from tightkv._measure.quality.stepping import stepping
 from tightkv.transformers import TightCache
 from tightkv.transformers._keyword import passing
-from tiny_models import random_ids, tiny_model
+from tiny_models import long_model, random_ids
 
 PROMPT, ANSWER = random_ids(6020).split(6000, dim=1)
 
 
 @pytest.fixture
 def model():
-    return tiny_model(max_position_embeddings=8192)
+    return long_model()
 
 
 def having_read(model, **options):

@@ -30,9 +30,14 @@ Floats = NDArray[np.float32]
 rng = np.random.default_rng(0)
 
 
-def make_cache(shape: dict[str, int], **options: Any) -> tightkv.Cache:
-    fixed = {"format": "int4", "policy": "keydiff", "skip_values": True, "identity": "benchmark"}
-    return tightkv.Cache(**shape, **fixed, **options)
+def make_cache(shape: dict[str, Any], **options: Any) -> tightkv.Cache:
+    fixed: dict[str, Any] = {
+        "format": "int4",
+        "policy": "keydiff",
+        "skip_values": True,
+        "identity": "benchmark",
+    }
+    return tightkv.Cache(**(shape | fixed | options))
 
 
 def filled(shape: dict[str, int]) -> tightkv.Sequence:
@@ -80,12 +85,13 @@ def time_one_layer(share: float) -> None:
     snapshot, layers = filled(ONE_LAYER).to_bytes(), ONE_LAYER["layers"]
     tokens, contestants = tokens_seeking(ONE_LAYER, facts_in_turn()), []
     with tempfile.TemporaryDirectory() as folder:
-        for name, options in {
-            "Everything read": {},
-            "A working set": {"working_set": share},
-            "The rest in a file": {"working_set": share, "page_folder": folder},
-        }.items():
-            sequence = make_cache(ONE_LAYER, **options).from_bytes(snapshot)
+        for name, read, place in (
+            ("Everything read", None, None),
+            ("A working set", share, None),
+            ("The rest in a file", share, folder),
+        ):
+            cache = make_cache(ONE_LAYER, working_set=read, page_folder=place)
+            sequence = cache.from_bytes(snapshot)
             ask(sequence, ONE_LAYER)
             contestants.append(Contestant(name, partial(answer, sequence, layers, tokens), 0))
         results = race("", "", contestants, rounds=7)
