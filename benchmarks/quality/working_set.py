@@ -10,6 +10,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import pairwise
 from math import nan
 from pathlib import Path
@@ -214,9 +215,8 @@ def answer_freely(rows: Rows, last: torch.Tensor, chat: ChatFormat, cases: list[
 def count_found(case: Case, text: str) -> int:
     if case.kind != "Words copied":
         return sum(part.strip() in text for _, part in case.items)
-    words = text.removeprefix(case.items[0][0]).split()
-    same = [word == part.strip() for word, (_, part) in zip(words, case.items, strict=False)]
-    return [*same, False].index(False)
+    words, right = text.removeprefix(case.items[0][0]).split(), [w.strip() for _, w in case.items]
+    return sum(run.size for run in SequenceMatcher(None, words, right, False).get_matching_blocks())
 
 
 @torch.no_grad()

@@ -40,9 +40,9 @@ def make_cache(shape: dict[str, Any], **options: Any) -> tightkv.Cache:
     return tightkv.Cache(**(shape | fixed | options))
 
 
-def filled(shape: dict[str, int]) -> tightkv.Sequence:
+def filled(cache: tightkv.Cache, shape: dict[str, int]) -> tightkv.Sequence:
     """The nth fact has its key and its value in the nth channel."""
-    sequence = make_cache(shape).sequence()
+    sequence = cache.sequence()
     k, v = rng.standard_normal((2, TOKENS, shape["kv_heads"], shape["head_dim"]), np.float32)
     k[:, :, : len(FACT_PLACES)] = 0
     for fact, place in enumerate(FACT_PLACES):
@@ -82,7 +82,7 @@ def facts_in_turn() -> list[int]:
 
 
 def time_one_layer(share: float) -> None:
-    snapshot, layers = filled(ONE_LAYER).to_bytes(), ONE_LAYER["layers"]
+    snapshot, layers = filled(make_cache(ONE_LAYER), ONE_LAYER).to_bytes(), ONE_LAYER["layers"]
     tokens, contestants = tokens_seeking(ONE_LAYER, facts_in_turn()), []
     with tempfile.TemporaryDirectory() as folder:
         for name, read, place in (
@@ -119,6 +119,8 @@ def resume(folder: Path, share: float, cold: bool) -> None:
     store = tightkv.PrefixStore(make_cache(GRANITE, working_set=share, page_folder=folder), folder)
     with Stopwatch() as loading:
         sequence = store.get(range(TOKENS))
+        if sequence.length() < TOKENS - 64:
+            raise SystemExit(f"{folder} does not hold the context; run `fill` first")
         ask(sequence, GRANITE)
     own = Path("/proc/self/fd").iterdir()
     forget([link for link in own if cold and link.resolve().parent == folder.resolve()])
@@ -143,9 +145,8 @@ def main() -> None:
     if arguments.job == "speed":
         time_one_layer(arguments.working_set)
     elif arguments.job == "fill":
-        tightkv.PrefixStore(make_cache(GRANITE), arguments.store).put(
-            range(TOKENS), filled(GRANITE)
-        )
+        cache = make_cache(GRANITE)
+        tightkv.PrefixStore(cache, arguments.store).put(range(TOKENS), filled(cache, GRANITE))
     else:
         resume(arguments.store, arguments.working_set, arguments.cold)
 

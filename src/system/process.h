@@ -19,6 +19,9 @@ void discard(void* memory, std::size_t bytes);
 /// The same, but all of the range then reads as zeros.
 void zero(void* memory, std::size_t bytes);
 
+/// Gives back what `malloc` has kept of many small blocks that were freed. It takes milliseconds.
+void trim_malloc();
+
 /// Says whether the whole huge pages inside a range from `map` are about to be filled.
 void prefer_huge_pages(void* memory, std::size_t bytes, bool huge_pages);
 

@@ -7,11 +7,13 @@
 #include "common/errors.h"
 #include "storage/prefix/directory.h"
 #include "storage/settings.h"
+#include "system/process.h"
 
 namespace tightkv::detail {
 namespace {
 
 constexpr std::chrono::hours kLongestTimeout(24);
+constexpr std::size_t kPartsAtATime = 64;  // Of a hit whose pages leave memory.
 
 /// Of how keys are made, and not of the snapshots under them. Raising it orphans every store.
 constexpr char kKeyVersion = '1';
@@ -130,7 +132,6 @@ std::int64_t Store::put(Match match, TokenIds tokens, const Sequence& sequence,
 
 /// Where pages leave memory, a long hit is never all in it.
 void Store::load_parts(StoreCall& call, std::span<const Part> parts, LoadedParts& loaded) {
-  constexpr std::size_t kPartsAtATime = 64;
   for (; cache_->runtime.pool.file() != nullptr && parts.size() > kPartsAtATime + kPartsAtATime / 2;
        parts = parts.subspan(kPartsAtATime)) {
     storage_->load(call, parts.first(kPartsAtATime), loaded);
@@ -161,6 +162,10 @@ Sequence Store::get(Match match, TokenIds tokens, std::string_view salt) {
   Sequence sequence = sequence_from(
       cache_, whole ? loaded.begin()->second->contents() : join_parts(*cache_, plan, loaded));
   if (!whole) join_scores(Access::state(sequence), plan, loaded);
+  if (cache_->runtime.pool.file() != nullptr && loaded.size() > kPartsAtATime) {
+    loaded.clear();  // Their tables are a quarter as large as all that stays in memory.
+    system::trim_malloc();
+  }
   ++(plan.length != 0 ? hits_ : misses_);
   hit_tokens_ += plan.length;
   report(call);

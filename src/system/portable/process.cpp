@@ -20,6 +20,7 @@ void* map(std::size_t bytes, bool /*huge_pages*/) {
 void unmap(void* memory, std::size_t /*bytes*/) { ::operator delete(memory, kAlignment); }
 
 void discard(void* /*memory*/, std::size_t /*bytes*/) {}
+void trim_malloc() {}
 void zero(void* memory, std::size_t bytes) { std::memset(memory, 0, bytes); }
 void prefer_huge_pages(void* /*memory*/, std::size_t /*bytes*/, bool /*huge_pages*/) {}
 

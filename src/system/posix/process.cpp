@@ -7,6 +7,9 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -105,6 +108,12 @@ void unmap(void* memory, std::size_t bytes) { munmap(memory, bytes); }
 
 void discard(void* memory, std::size_t bytes) {
   give_back(whole_pages(memory, bytes, page_bytes()));
+}
+
+void trim_malloc() {
+#ifdef __GLIBC__  // Others do it by themselves.
+  malloc_trim(0);
+#endif
 }
 
 void zero(void* memory, std::size_t bytes) {
