@@ -38,7 +38,8 @@ def plot_shares(results: Sequence[ShareResult], title: str, path: Path) -> None:
         answers.plot(shares, [100 * result.score for result in own], "o-", label=cache)
         speed.plot(shares, [result.tokens_per_second for result in own], "o-")
     answers.set(ylabel="Answers right, %", ylim=(-3, 103))
-    speed.set(ylabel="Decoding, tokens/s", ylim=(0, None))
+    fastest = max(result.tokens_per_second for result in results)
+    speed.set(ylabel="Decoding, tokens/s", ylim=(0, 1.08 * fastest))
     ticks = sorted({result.share for result in results})
     for axes in answers, speed:
         axes.set_xticks(ticks, [f"{share:g}" for share in ticks])
