@@ -168,7 +168,8 @@ void append_and_attend(CacheState& cache, std::span<SequenceState* const> sequen
     cache.policy.observe_once_sealed(ref, queries[i]);
     enforce_budget(transaction, *sequences[i]);
     const auto read_everything = [](const LanePass& pass) { return pass.pages.empty(); };
-    if (std::ranges::any_of(passes_of(i), read_everything)) file_cold_pages(&transaction, ref);
+    const std::span<const LanePass> own = passes_of(i);
+    if (std::any_of(own.begin(), own.end(), read_everything)) file_cold_pages(&transaction, ref);
   }
   transaction.commit();
   request.deliver();

@@ -67,7 +67,7 @@ void plan_passes(const LayerRef& ref, const Queries& queries, std::span<LanePass
     if (!passes[head].pages.empty()) continue;
     const std::int64_t rows = std::min(queries.tokens(), kMostNoted) * queries.group;
     const std::span<float> weights = scratch.span<float>(rows * lane.pages.size());
-    std::ranges::fill(weights, kNoScore);
+    std::fill(weights.begin(), weights.end(), kNoScore);
     passes[head].weights = {weights.data(), rows, queries.rows() - rows};
   }
 }

@@ -29,7 +29,7 @@ void normalize(const PageWeights& weights, std::size_t pages) {
         visit(row, weights.data[page * tops.size() + row]);
     }
   };
-  std::ranges::fill(tops, kNoScore);
+  std::fill(tops.begin(), tops.end(), kNoScore);
   for_each_weight([&](std::size_t row, float& weight) {
     weight = weight > kNoScore ? std::min(weight, -kNoScore) : kNoScore;  // Even if it is NaN.
     tops[row] = std::max(tops[row], weight);
@@ -47,8 +47,8 @@ struct PageScores {
       : noted(weights.stride / static_cast<std::int64_t>(group)),
         scores(scratch.span<float>(lane.pages.size())),
         peaks(scratch.span<float>(group)) {
-    std::ranges::fill(scores, kNoScore);
-    std::ranges::fill(peaks, kNoScore);
+    std::fill(scores.begin(), scores.end(), kNoScore);
+    std::fill(peaks.begin(), peaks.end(), kNoScore);
     if (lane.attachments[kWorkingSet] != nullptr && noted < kMostNoted) {
       const WorkingSet old(lane.attachments[kWorkingSet]);
       fade(old.scores, scores);
@@ -127,14 +127,15 @@ void choose_working_set(const LayerRef& ref, const Queries& queries, int head,
       ref.runtime.pool.allocate(WorkingSet::bytes(header, ref.config.format.queries().width));
   new (block.get()) WorkingSetHeader(header);
   const WorkingSet set(block.get());
-  std::ranges::copy(found.scores, set.scores.begin());
-  std::ranges::copy(found.peaks, set.peaks.begin());
+  std::copy(found.scores.begin(), found.scores.end(), set.scores.begin());
+  std::copy(found.peaks.begin(), found.peaks.end(), set.peaks.begin());
   load_last_queries(ref, queries, head, set.queries);
   for (std::uint32_t i = 0; i < header.chosen; ++i) {
     const std::uint32_t index = i < far.begin ? i : candidates[i - far.begin].index;
     set.chosen[i] = {index, lane.pages[index].first};
   }
-  std::ranges::sort(set.chosen, {}, &ChosenPage::index);
+  std::sort(set.chosen.begin(), set.chosen.end(),
+            [](ChosenPage a, ChosenPage b) { return a.index < b.index; });
   lane.attach(ref.runtime.pool, kWorkingSet, std::move(block));
 }
 
@@ -143,7 +144,7 @@ void choose_working_set(const LayerRef& ref, const Queries& queries, int head,
 void choose_working_sets(const LayerRef& ref, std::span<const Layer> layers, const Queries& queries,
                          std::span<const LanePass> passes) {
   const auto has_weights = [](const LanePass& pass) { return pass.weights.data != nullptr; };
-  if (std::ranges::none_of(passes, has_weights)) return;
+  if (std::none_of(passes.begin(), passes.end(), has_weights)) return;
   Bids all{};
   for (const Layer& layer : layers) {
     for (const Lane& lane : layer.lanes) {

@@ -147,9 +147,9 @@ void file_parts(const std::shared_ptr<CacheState>& cache, std::span<const Part> 
   }
   const OwnedContents stubs(cache, std::move(joined));
   std::vector<Layer> left = stubs.contents().layers;
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+  for (; !steps.empty(); steps.pop_back()) {
     PendingContents filed(*cache);
-    filed.layers = (**step)->contents().layers;
+    filed.layers = (*steps.back())->contents().layers;
     for (const LayerConfig& config : cache->layers) {
       for (int head = 0; head < config.heads; ++head) {
         std::vector<Page>& from = left[config.index].lanes[head].pages;
@@ -158,7 +158,7 @@ void file_parts(const std::shared_ptr<CacheState>& cache, std::span<const Part> 
         from.resize(from.size() - to.size());
       }
     }
-    **step = std::make_shared<const OwnedContents>(cache, std::move(filed));
+    *steps.back() = std::make_shared<const OwnedContents>(cache, std::move(filed));
   }
 }
 
