@@ -56,6 +56,7 @@ endfunction()
 set(executor_source ${PROJECT_SOURCE_DIR}/src/common/executor.cpp)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM sources ${executor_source})
+list(FILTER sources EXCLUDE REGEX "/libraries\\.cpp$")  # Only the plugin has it.
 if(TIGHTKV_POSIX)
   list(FILTER sources EXCLUDE REGEX "/src/system/portable/")
 else()

@@ -15,9 +15,12 @@ if(NOT TIGHTKV_LLAMA_CPP)
 endif()
 
 file(GLOB plugin_sources CONFIGURE_DEPENDS buffer/*.cpp graph/*.cpp plugin/*.cpp store/*.cpp)
+set(libraries_source ${PROJECT_SOURCE_DIR}/src/system/posix/libraries.cpp)
 add_library(ggml-tightkv MODULE
-  ${plugin_sources} host/host.cpp ${executor_source} $<TARGET_OBJECTS:tightkv_core>)
-set_source_files_properties(${executor_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  ${plugin_sources} host/host.cpp ${libraries_source} ${executor_source}
+  $<TARGET_OBJECTS:tightkv_core>)
+set_source_files_properties(${libraries_source} ${executor_source}
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(ggml-tightkv PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/plugin/exports.map)
 tightkv_internal(ggml-tightkv)
@@ -41,4 +44,5 @@ if(TIGHTKV_INSTALL)
 endif()
 if(TIGHTKV_PYTHON)
   install(TARGETS ggml-tightkv LIBRARY DESTINATION tightkv COMPONENT python)
+  install(FILES tightkv.conf DESTINATION tightkv COMPONENT python)
 endif()

@@ -116,8 +116,7 @@ std::string variable_of(std::string_view name) {
   return variable;
 }
 
-HostOptions host_options() {
-  HostOptions options;
+HostOptions host_options(HostOptions options) {
   for (const std::string_view name : kHostOptions) {
     const std::string variable = variable_of(name);
     const char* text = std::getenv(variable.c_str());

@@ -35,7 +35,7 @@ void set_host_option(HostOptions& options, std::string_view name, std::string_vi
 /// "TIGHTKV_FORMAT", for "format".
 std::string variable_of(std::string_view name);
 
-/// What those variables ask for. An empty one counts as unset.
-HostOptions host_options();
+/// What those variables ask for, on top of `options`. An empty one counts as unset.
+HostOptions host_options(HostOptions options);
 
 }  // namespace tightkv::detail

@@ -233,9 +233,7 @@ class Context:
 class Worker:
     def __init__(self, kind):
         if backend := os.environ.get("OTHER_BACKEND"):
-            load = api.llama_cpp._lib["ggml_backend_load"]
-            load.restype = ctypes.c_void_p
-            assert load(os.fsencode(backend))
+            assert self.load_backend(backend)
         if kind.startswith("plugin"):
             import tightkv.llama_cpp
 
@@ -247,6 +245,11 @@ class Worker:
                 assert kind != "plugin"
         self.contexts = []
         api.llama_backend_init()
+
+    def load_backend(self, path):
+        load = api.llama_cpp._lib["ggml_backend_load"]
+        load.restype = ctypes.c_void_p
+        return bool(load(os.fsencode(path)))
 
     def open(self, path, settings, options):
         """The plugin reads `settings` from the environment whenever llama.cpp makes a cache."""

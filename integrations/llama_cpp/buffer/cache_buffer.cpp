@@ -7,6 +7,7 @@
 #include "common/errors.h"
 #include "formats/format.h"
 #include "plugin/messages.h"
+#include "plugin/settings.h"
 
 namespace tightkv::llama {
 namespace {
@@ -51,7 +52,7 @@ CacheBuffer::CacheBuffer(const ggml::Host& host) : host_(host), type_{.owner = t
   ggml::kBufferTypeName(type()) = name_of;
   host.layout.is_host(type()) = [](ggml::BufferType* own) { return of(own)->stock_.load(); };
   try {
-    asked_ = detail::host_options();
+    asked_ = llama::settings();
   } catch (const std::invalid_argument& refusal) {
     refusal_ = refusal.what();
     stock_ = true;

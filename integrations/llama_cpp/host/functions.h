@@ -14,16 +14,16 @@ class UnknownHost : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Throws UnknownHost. `library` is a handle from dlopen, or RTLD_DEFAULT.
-void* find_symbol(void* library, const char* name);
+/// Throws UnknownHost. `caller` is an address in the host's code.
+void* find_symbol(const void* caller, const char* name);
 
 template <class Signature>
 struct Function;
 
 template <class Result, class... Arguments>
 struct Function<Result(Arguments...)> {
-  Function(void* library, const char* name)
-      : call(reinterpret_cast<Result (*)(Arguments...)>(find_symbol(library, name))) {}
+  Function(const void* caller, const char* name)
+      : call(reinterpret_cast<Result (*)(Arguments...)>(find_symbol(caller, name))) {}
 
   Result operator()(Arguments... arguments) const { return call(arguments...); }
 
@@ -32,12 +32,12 @@ struct Function<Result(Arguments...)> {
 
 /// The public functions of ggml that the plugin calls, looked up in the running program.
 struct Functions {
-  explicit Functions(void* handle) : library(handle) {}
+  explicit Functions(const void* address) : caller(address) {}
 
-  void* library;
+  const void* caller;
 
 #define TIGHTKV_GGML(name, ...) \
-  Function<__VA_ARGS__> name { library, "ggml_" #name }
+  Function<__VA_ARGS__> name { caller, "ggml_" #name }
   TIGHTKV_GGML(op_name, const char*(int));
   TIGHTKV_GGML(type_name, const char*(int));
   TIGHTKV_GGML(op_desc, const char*(const Tensor*));

@@ -1,7 +1,5 @@
 #include "host/host.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "common/errors.h"
+#include "system/libraries.h"
 
 namespace tightkv::llama::ggml {
 namespace {
@@ -149,8 +148,8 @@ class SampleNodes {
 
 }  // namespace
 
-void* find_symbol(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
+void* find_symbol(const void* caller, const char* name) {
+  void* symbol = detail::system::function_seen_from(caller, name);
   if (symbol == nullptr) {
     throw UnknownHost(message("it does not export ", name, ", so it is old or linked statically"));
   }

@@ -9,9 +9,10 @@
 #include "buffer/hooks.h"
 #include "graph/compute.h"
 #include "plugin/messages.h"
+#include "plugin/settings.h"
 #include "store/devices.h"
 #include "store/pieces.h"
-#include "store/stores.h"
+#include "system/libraries.h"
 
 namespace tightkv::llama {
 namespace {
@@ -56,11 +57,16 @@ bool supports(Device* device, ggml::BufferType* type) {
 }
 
 /// Returns false if there is no CPU device yet.
-bool hook(void* library) {
-  const ggml::Functions functions(library);
+bool hook(const void* caller) {
+  const ggml::Functions functions(caller);
   Device* cpu = functions.backend_dev_by_type(ggml::kCpuDevice);
   if (cpu == nullptr) return false;
+  // `tightkv run` may start a host that has the plugin installed.
+  if (detail::system::library_exports(reinterpret_cast<const void*>(ggml::kInitBackend(cpu)),
+                                      "tightkv_llama_plugin"))
+    return true;
   auto found = std::make_unique<ggml::Host>(functions, cpu);
+  detail::system::keep_loaded(reinterpret_cast<const void*>(&hook));
   watch_buffers(*found);
   hooked = found.release();
   stock_init_backend = std::exchange(ggml::kInitBackend(cpu), init_backend);
@@ -70,12 +76,12 @@ bool hook(void* library) {
 
 }  // namespace
 
-std::optional<int> install(void* library) noexcept {
+std::optional<int> install(const void* caller) noexcept {
   static std::mutex mutex;
   static bool tried = false;
   const std::lock_guard lock(mutex);
   try {
-    if (!std::exchange(tried, true) && !hook(library)) {
+    if (!std::exchange(tried, true) && !hook(caller)) {
       tried = false;
       report({"not loading, because ggml has no CPU back end yet; load that first"});
     }

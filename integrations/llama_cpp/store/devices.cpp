@@ -116,14 +116,21 @@ Function replace_if_present(Function& slot, std::type_identity_t<Function> ours)
   return slot != nullptr ? std::exchange(slot, ours) : nullptr;
 }
 
+void hook_each_device(HookedDevices& all);
+
 void hook_device(HookedDevices& all, Device* device) {
   const std::lock_guard lock(all.mutex);
-  if (all.devices.contains(device)) return;
-  StockDevice& stock = all.devices[device];
+  const auto [entry, is_new] = all.devices.try_emplace(device);
+  StockDevice& stock = entry->second;
+  if (all.host.backend_dev_count() > 1 && stock.supports_op == nullptr)
+    stock.supports_op = replace_if_present(ggml::kSupportsOp(device), note_sources);
+  if (!is_new) return;
   if (device != all.host.cpu)
     stock.init_backend = replace_if_present(ggml::kInitBackend(device), init_other_backend);
   // Asking for a buffer type would wake a GPU that the program may never use.
   stock.buffer_type = replace_if_present(ggml::kGetBufferType(device), [](Device* own) {
+    // A GPU's back end may be loaded after the plugin, as Ollama's is. No weight is placed yet.
+    hook_each_device(*hooked_devices);
     return hook_type(stock_of(own).buffer_type(own));
   });
   stock.host_buffer_type = replace_if_present(ggml::kGetHostBufferType(device), [](Device* own) {
@@ -134,8 +141,11 @@ void hook_device(HookedDevices& all, Device* device) {
       [](Device* own, void* memory, std::size_t bytes, std::size_t largest) {
         return with_watch(stock_of(own).buffer_from_memory(own, memory, bytes, largest));
       });
-  if (all.host.backend_dev_count() > 1)
-    stock.supports_op = replace_if_present(ggml::kSupportsOp(device), note_sources);
+}
+
+void hook_each_device(HookedDevices& all) {
+  for (std::size_t i = 0; i < all.host.backend_dev_count(); ++i)
+    hook_device(all, all.host.backend_dev_get(i));
 }
 
 }  // namespace
@@ -145,8 +155,7 @@ void hook_devices(const ggml::Host& host) {
     start_watching(host);
     hooked_devices = new HookedDevices{host};
   }
-  for (std::size_t i = 0; i < host.backend_dev_count(); ++i)
-    hook_device(*hooked_devices, host.backend_dev_get(i));
+  hook_each_device(*hooked_devices);
   hook_type(host.backend_cpu_buffer_type());
   if (void* others = host.backend_reg_get_proc_address(host.backend_dev_backend_reg(host.cpu),
                                                        "ggml_backend_dev_get_extra_bufts")) {

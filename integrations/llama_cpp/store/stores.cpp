@@ -1,11 +1,10 @@
 #include "store/stores.h"
 
-#include <cstdlib>
 #include <map>
 #include <mutex>
 
-#include "cache/host_options.h"
 #include "plugin/messages.h"
+#include "plugin/settings.h"
 #include "system/process.h"
 
 namespace tightkv::llama {
@@ -29,14 +28,9 @@ void flush_stores() {
 
 }  // namespace
 
-bool store_is_asked_for() noexcept {
-  const char* folder = std::getenv("TIGHTKV_STORE");
-  return folder != nullptr && *folder != 0;
-}
-
 detail::NamedStore* current_store() noexcept try {
   if (!store_is_asked_for()) return nullptr;
-  const detail::HostOptions options = detail::host_options();
+  const detail::HostOptions options = settings();
   OpenStores& all = open_stores();
   const std::lock_guard lock(all.mutex);
   const auto [store, is_new] =

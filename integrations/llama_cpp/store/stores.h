@@ -6,9 +6,7 @@
 
 namespace tightkv::llama {
 
-bool store_is_asked_for() noexcept;
-
-/// The one that the variables name now. Null if they name none, or are wrong, which a line says.
+/// The one that the settings name now. Null if they name none, or are wrong, which a line says.
 detail::NamedStore* current_store() noexcept;
 
 }  // namespace tightkv::llama
