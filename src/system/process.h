@@ -32,6 +32,9 @@ std::optional<std::size_t> address_space_limit();
 /// its name and read. It ends with the process, however that does. Null if there can be none.
 void* publish(const char* name, std::size_t bytes);
 
+/// The same, for the members of the process's group too, as a service needs. Only Linux has it.
+void* publish_to_group(const char* name, std::size_t bytes);
+
 long process_id();
 
 /// Has `call` run when the process exits, and before a request to end it that the program does not

@@ -26,14 +26,16 @@ enum Word : std::uint8_t {
   kWords
 };
 
+constexpr const char* kRecordName = "tightkv-status";
+
 using Record = std::array<std::atomic<std::int64_t>, kWords>;
 
 struct Registry {
   std::mutex mutex;
   std::vector<StatusEntry*> entries;
   std::int64_t from_stores = 0;
-  Record* record = nullptr;
-  long process = -1;  // A child of fork() needs a record of its own.
+  std::array<Record*, 2> records{};  // For the user, and for the group.
+  long process = -1;                 // A child of fork() needs a record of its own.
 };
 
 /// Never freed, as ggml may call the plugin while the program exits.
@@ -100,10 +102,13 @@ void StatusEntry::publish() noexcept {
   words[kReusedTokens] += all.from_stores;
   caches_served = served;
   if (std::exchange(all.process, words[kProcess]) != words[kProcess]) {
-    all.record = static_cast<Record*>(system::publish("tightkv-status", sizeof(Record)));
+    all.records = {static_cast<Record*>(system::publish(kRecordName, sizeof(Record))),
+                   static_cast<Record*>(system::publish_to_group(kRecordName, sizeof(Record)))};
   }
-  for (int word = 0; all.record != nullptr && word < kWords; ++word)
-    (*all.record)[word].store(words[word], std::memory_order_relaxed);
+  for (Record* record : all.records) {
+    for (int word = 0; record != nullptr && word < kWords; ++word)
+      (*record)[word].store(words[word], std::memory_order_relaxed);
+  }
 }
 
 void count_reused(std::int64_t tokens) noexcept {

@@ -1,4 +1,4 @@
-"""Show what the llama.cpp plugin holds in each of your running programs."""
+"""Show what the llama.cpp plugin holds in each running program of your user or groups."""
 
 import argparse
 import dataclasses
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif hosts:
         print_table([_HEADINGS, *map(_row, hosts)], text_columns=(1, 2))
     else:
-        print("None of your programs has the plugin. Start one with: tightkv run -- llama-server")
+        print("No running program has the plugin. See `tightkv install` and `tightkv run`.")
 
 
 def _row(host: Host) -> tuple[str, ...]:

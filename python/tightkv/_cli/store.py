@@ -9,6 +9,7 @@ from platformdirs.unix import Unix
 
 from tightkv._cli._terminal import print_table
 from tightkv._stores import Listed, Store, copy
+from tightkv._users import acting_as, owner_for_root
 
 _HEADINGS = ("Model and format", "Entries", "MB", "Last used")
 
@@ -41,8 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     elif not locations and not documents_folder().exists():
         print("The store is empty.")
     else:
-        store = Store(locations[0] if locations else str(documents_folder()))
-        (_list if action == "list" else _clear)(store)
+        location = locations[0] if locations else str(documents_folder())
+        with acting_as(owner_for_root(Path(location))):
+            (_list if action == "list" else _clear)(Store(location))
 
 
 def _list(store: Store) -> None:

@@ -25,6 +25,8 @@ void zero(void* memory, std::size_t bytes) { std::memset(memory, 0, bytes); }
 void prefer_huge_pages(void* /*memory*/, std::size_t /*bytes*/, bool /*huge_pages*/) {}
 
 void* publish(const char* /*name*/, std::size_t /*bytes*/) { return nullptr; }
+void* publish_to_group(const char* /*name*/, std::size_t /*bytes*/) { return nullptr; }
+
 long process_id() { return 0; }
 void call_before_ending(void (*call)()) { std::atexit(call); }
 

@@ -10,6 +10,10 @@
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
+#if defined(__linux__) && !defined(__ANDROID__)  // Android kills a process that asks for it.
+#define TIGHTKV_SHARED_SEGMENTS
+#include <sys/shm.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -18,6 +22,7 @@
 #include <cstdio>
 #include <cstring>
 #include <span>
+#include <string_view>
 
 #include "common/arithmetic.h"
 
@@ -147,6 +152,23 @@ void* publish([[maybe_unused]] const char* name, [[maybe_unused]] std::size_t by
   close(file);
 #endif
   return nullptr;
+}
+
+void* publish_to_group([[maybe_unused]] const char* name, [[maybe_unused]] std::size_t bytes) {
+#ifdef TIGHTKV_SHARED_SEGMENTS
+  // A segment has no name, so it starts with one. Once removed, it lasts while it is attached, and
+  // Linux still lets others attach it.
+  constexpr std::size_t kNameBytes = 32;
+  const int segment = shmget(IPC_PRIVATE, kNameBytes + bytes, 0640);
+  if (segment < 0) return nullptr;
+  auto* memory = static_cast<char*>(shmat(segment, nullptr, 0));
+  shmctl(segment, IPC_RMID, nullptr);
+  if (reinterpret_cast<std::intptr_t>(memory) == -1) return nullptr;
+  std::string_view(name).copy(memory, kNameBytes - 1);
+  return memory + kNameBytes;
+#else
+  return nullptr;
+#endif
 }
 
 long process_id() { return getpid(); }

@@ -1,10 +1,12 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
 from llama_process import Context, Worker
 from tightkv._cli import main
+from tightkv._users import User, acting_as
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 2  # Layers, sides, heads, channels, float16.
 
@@ -82,8 +84,20 @@ def test_a_forked_child_is_no_host(host, model, capsys):
     assert [one["pid"] for one in hosts if one["tokens"] == 77] == [host.child.pid]
 
 
-def test_other_users_processes_are_not_shown(host, model, monkeypatch, capsys):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+def test_another_user_sees_a_host_only_as_a_member_of_its_group(host, model, status):
     feed(Context(host, model("llama")), 5)
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 54321)
-    assert main(["status"]) == 0
-    assert capsys.readouterr().out.startswith("None of your programs")
+    with acting_as(User(54321, os.getgid())):
+        assert [one["tokens"] for one in status()] == [5]
+    with acting_as(User(54321, 54321)):
+        assert status() == []
+
+
+def test_a_killed_host_leaves_no_shared_segment(host, model):
+    def makers():
+        return [line.split()[4] for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+
+    feed(Context(host, model("llama")), 5)
+    assert str(host.child.pid) in makers()
+    host.stop()
+    assert str(host.child.pid) not in makers()
