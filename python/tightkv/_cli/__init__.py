@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from tightkv import __version__
-from tightkv._cli import ask, bench, evaluate, inspect, run, size, status, store
+from tightkv._cli import ask, bench, evaluate, inspect, install, run, size, status, store, uninstall
 from tightkv._cli._terminal import note
 
 COMMANDS = {
@@ -18,10 +18,12 @@ COMMANDS = {
     "bench": bench,
     "eval": evaluate,
     "inspect": inspect,
+    "install": install,
     "run": run,
     "size": size,
     "status": status,
     "store": store,
+    "uninstall": uninstall,
 }
 
 # The extra that installs each optional package.

@@ -3,7 +3,7 @@
 import argparse
 
 from tightkv import _plugin
-from tightkv._core import DEFAULT_RECENT
+from tightkv._core import DEFAULT_FORMAT, DEFAULT_RECENT, FORMATS, HOST_VARIABLES
 
 
 def add_recent(parser: argparse.ArgumentParser, default: int | None = None) -> None:
@@ -15,6 +15,27 @@ def add_recent(parser: argparse.ArgumentParser, default: int | None = None) -> N
 
     help = f"newest tokens kept exact (default: {DEFAULT_RECENT})"
     parser.add_argument("--recent", type=tokens, default=default, metavar="N", help=help)
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=FORMATS, help=f"(default: {DEFAULT_FORMAT})")
+    add("--value-format", choices=FORMATS, help="(default: the keys' format)")
+    add_recent(parser)
+    add("--store", metavar="FOLDER", help="keep prompts there, and never read them again")
+    add("--store-size", metavar="SIZE", help="such as 20GB (default: a share of the free disk)")
+    add(
+        "--working-set",
+        metavar="SHARE",
+        help="decode from that share of a long context, such as 0.1; with --store, the rest "
+        "leaves memory",
+    )
+
+
+def host_options(arguments: argparse.Namespace) -> dict[str, str]:
+    """Those that were given."""
+    values = {name: getattr(arguments, name, None) for name in HOST_VARIABLES}
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def add_model_arguments(
