@@ -37,6 +37,7 @@ function(tightkv_warnings target)
 endfunction()
 
 include(cmake/header_libraries.cmake)
+include(cmake/runtimes.cmake)
 
 # How the library's own code is compiled, wherever it is linked.
 function(tightkv_internal target)

@@ -36,7 +36,7 @@ target_link_options(ggml-tightkv PRIVATE
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Preloading the system's C++ library would hide a newer one that the program brings.
   # The unwinder must be the program's own, or an exception of ggml's could not pass through.
-  target_link_options(ggml-tightkv PRIVATE -static-libstdc++)
+  tightkv_prefer_static_libstdcxx(ggml-tightkv)
 endif()
 
 if(TIGHTKV_INSTALL)

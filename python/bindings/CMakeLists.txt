@@ -19,7 +19,7 @@ install(TARGETS _core LIBRARY DESTINATION tightkv COMPONENT python)
 # its own name, torch and tightkv share whichever is loaded first.
 option(TIGHTKV_BUNDLE_OPENMP "Put libgomp beside the extension, for a wheel that others will use" OFF)
 if(TIGHTKV_BUNDLE_OPENMP AND OpenMP_gomp_LIBRARY)
-  file(REAL_PATH ${OpenMP_gomp_LIBRARY} libgomp)
+  tightkv_find_libgomp(libgomp)
   install(PROGRAMS ${libgomp} DESTINATION tightkv RENAME libgomp.so.1 COMPONENT python)
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
 endif()
