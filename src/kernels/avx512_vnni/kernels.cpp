@@ -3,7 +3,7 @@
 #if defined(__x86_64__)
 namespace tightkv::detail::avx512_vnni {
 
-bool supported() { return x86::has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+bool supported() { return x86::has_avx512() && (x86::cpuid(7, 0).ecx & bit_AVX512VNNI) != 0; }
 
 }  // namespace tightkv::detail::avx512_vnni
 
