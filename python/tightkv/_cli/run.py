@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tightkv import _plugin
 from tightkv._cli._arguments import add_recent
+from tightkv._cli._launchers import innermost, runs_elsewhere
 from tightkv._cli._terminal import note
 from tightkv._core import DEFAULT_FORMAT, FORMATS, HOST_VARIABLES
 
@@ -41,28 +42,37 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("no command was given; try: tightkv run -- llama-server -m model.gguf")
     flags = {name: str(value) for name, value in vars(arguments).items() if value is not None}
     settings = _plugin.variables_for(flags, os.environ)
+    sys.exit(_become(words, {**os.environ, **settings, **_way_in(innermost(words))}))
+
+
+def _way_in(words: list[str]) -> dict[str, str]:
+    """The variables that the command needs. It runs even if they are known to be of no use."""
+    from tightkv._cli._executable import has_static_plugin, obstacle
+
     plugin = _plugin.library()
-    environment = {**os.environ, **settings, **_loading(plugin)}
-
-    from tightkv._cli._executable import obstacle
-
-    # It runs all the same, since it may be a launcher whose children can load the plugin.
-    if (program := shutil.which(words[0])) and (why := obstacle(Path(program), plugin)):
-        _note(f"{words[0]!r} cannot load the plugin, because {why}")
-    sys.exit(_become(words, environment))
+    variables = _loading(plugin)
+    if program := shutil.which(words[0]):
+        if has_static_plugin(Path(program)):
+            return {}
+        if why := runs_elsewhere(words) or obstacle(Path(program), plugin):
+            _note(f"{words[0]!r} cannot load the plugin, because {why}")
+    return variables
 
 
 def _loading(plugin: Path) -> dict[str, str]:
     """The variables that load the plugin, added to the user's own."""
     variables = {"GGML_BACKEND_PATH": os.environ.get("GGML_BACKEND_PATH") or str(plugin)}
-    # The loader splits LD_PRELOAD at spaces and colons, and LD_LIBRARY_PATH at colons and
-    # semicolons. Neither has an escape.
+    # The loader splits LD_PRELOAD at spaces and colons, LD_LIBRARY_PATH at colons and semicolons,
+    # and DYLD_INSERT_LIBRARIES at colons. None has an escape.
     preload = str(plugin)
     if ":" in preload or (" " in preload and ";" in preload):
         raise ValueError(
             f"the dynamic loader would split the plugin's path, {preload!r}; "
             "install tightkv in a folder whose path has no colon or semicolon"
         )
+    if sys.platform == "darwin":
+        inserted = _joined(os.getenv("DYLD_INSERT_LIBRARIES"), preload)
+        return variables | {"DYLD_INSERT_LIBRARIES": inserted}
     if " " in preload:
         preload = plugin.name
         variables["LD_LIBRARY_PATH"] = _joined(str(plugin.parent), os.getenv("LD_LIBRARY_PATH"))

@@ -22,6 +22,7 @@ needs_llama = pytest.mark.skipif(
     not importlib.util.find_spec("llama_cpp"), reason="needs llama-cpp-python"
 )
 
+GGML = "%s: not enough space in the context's memory pool (needed %zu, available %zu)"
 SHOW = ["cat", "/proc/self/environ"]
 GENERATE = """
 import llama_cpp, sys
@@ -137,19 +138,72 @@ def test_a_command_that_cannot_start_has_a_shells_status(text, mode, status, mes
     assert message in result.stderr
 
 
-def test_a_static_program_is_told_of_and_still_runs(tmp_path):
-    result = run(compiled(tmp_path, "-static"))
+def holding(folder, *texts, flags=()):
+    """A program with those strings in it."""
+    body = "".join(f"puts({json.dumps(text)});" for text in texts)
+    return compiled(folder, *flags, body=f"{body} return 7;")
+
+
+@pytest.mark.parametrize("flags", [["-static"], []], ids=["whole", "ggml"])
+def test_a_static_host_is_told_of_and_still_runs(tmp_path, flags):
+    result = run(holding(tmp_path, GGML, flags=flags))
     assert result.returncode == 7
-    assert "cannot load the plugin, because it is statically linked" in result.stderr
+    assert "cannot load the plugin, because ggml is statically linked" in result.stderr
+    assert "-DBUILD_SHARED_LIBS=ON" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "texts", "remedy"),
+    [("llama-server", ["iq4_ks"], "ik_llama.cpp's ggml"), ("ollama", [], "Ollama 0.30 or later")],
+)
+def test_a_host_that_no_other_build_would_help_gets_its_own_remedy(tmp_path, name, texts, remedy):
+    errors = run(holding(tmp_path, GGML, *texts).rename(tmp_path / name), "serve").stderr
+    assert remedy in errors
+    assert "BUILD_SHARED_LIBS" not in errors
+
+
+def test_a_static_launcher_gets_no_warning_and_its_child_gets_the_plugin(tmp_path):
+    start = 'execlp("cat", "cat", "/proc/self/maps", NULL);'
+    result = run(compiled(tmp_path, "-static", "-include", "unistd.h", body=start))
+    assert result.stderr == ""
+    assert str(tightkv.llama_cpp.library_path()) in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("ollama run llama3", "`tightkv install` and restart Ollama"),
+        ("ollama", "only talks to Ollama's server"),
+        ("ollama serve", None),
+        ("docker run ollama/ollama", "in a container"),
+        ("podman compose up", "in a container"),
+        ("systemctl restart ollama", "a service manager"),
+        ("systemd-run --user llama-server", "a service manager"),
+        ("systemd-run --user --scope llama-server", None),
+        ("ssh server llama-server", "on another machine"),
+        ("sudo llama-server", "put it first"),
+        ("nice -n 5 env A=1 ollama run llama3", "'ollama' cannot load the plugin"),
+        ("timeout 5 ollama serve", None),
+        ("llama-server --alias docker", None),
+    ],
+)
+def test_a_model_that_runs_elsewhere_is_told_of(line, said, tmp_path, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr("tightkv._cli.run._become", lambda words, _: started.append(words))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in {line.split()[0], "env", "ollama", "docker"}:
+        (tmp_path / name).touch(0o755)
+    with pytest.raises(SystemExit):
+        main(["run", *line.split()])
+    assert started == [line.split()]
+    errors = capsys.readouterr().err
+    assert said in errors if said else errors == ""
 
 
 def test_each_obstacle_is_named(tmp_path, monkeypatch):
-    from tightkv._cli._executable import _GGML_MESSAGE, obstacle
+    from tightkv._cli._executable import obstacle
 
     plugin = tightkv.llama_cpp.library_path()
-    program = compiled(tmp_path, body=f"puts({json.dumps(_GGML_MESSAGE.decode())});")
-    assert "ggml is statically linked into it" in obstacle(program, plugin)
-
     program = compiled(tmp_path)
     program.chmod(0o4755)
     assert obstacle(program, plugin) is None  # Its owner gains nothing.
