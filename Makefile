@@ -106,10 +106,10 @@ build/native/build.ninja: | .venv/ready
 llama-cpp-python: $(LLAMA)
 
 # The package forces llama.cpp's `common` library into the build, and never uses it. A plain
-# variable overrides that, and saves minutes.
+# variable overrides that, and saves minutes. On a Mac it forces Metal too, which would take the cache.
 $(LLAMA): | .venv/ready
 	@echo "Building llama.cpp for this CPU, which takes about 4 minutes on two cores."
-	echo 'set(LLAMA_BUILD_COMMON OFF)' > $@.cmake
+	printf 'set(%s OFF)\n' LLAMA_BUILD_COMMON GGML_METAL GGML_METAL_EMBED_LIBRARY GGML_BLAS > $@.cmake
 	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama_cpp_INCLUDE=$(CURDIR)/$@.cmake' \
 		$(BIN)/python -m pip install llama-cpp-python==$(LLAMA_RELEASE)
 	touch $@

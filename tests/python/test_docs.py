@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from examples_in_docs import PAGES, ROOT, blocks, for_executorch, pages_with
 from tightkv import _cli
 
 LIBRARY = ROOT / "build/native/libtightkv.a"
+RUNTIME = ["-lc++"] if sys.platform == "darwin" else ["-fopenmp", "-lstdc++"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,7 @@ def test_c_and_cpp_examples_run(page, language, tmp_path):
         includes, body = re.fullmatch(r"((?:#include .*\n)*)((?s:.*))", block).groups()
         source = tmp_path / f"example.{language}"
         source.write_text(f"{includes}int main(void) {{\n{body}}}\n")
-        linked = [LIBRARY, "-fopenmp", "-lsqlite3", "-lstdc++", "-lm"]
+        linked = [LIBRARY, *RUNTIME, "-lsqlite3", "-lm"]
         subprocess.run([*compiler, "-I", ROOT / "include", source, *linked], check=True)
         subprocess.run(["./a.out"], check=True)
 

@@ -10,8 +10,7 @@ import torch
 
 import tightkv
 from reference import make_cache, qkv
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's limits and /proc")
+from systems import linux_only
 
 
 def run(*parts):

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import tightkv
 from reference import contents, make_cache, qkv
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from systems import linux_only
 
 
 @given(

@@ -8,7 +8,10 @@ import pytest
 
 from llama_cpp_plugin.twins import EXACT, Twins, divergence
 from llama_process import Context, Worker
+from systems import linux_only
 from tiny_gguf import words
+
+pytestmark = linux_only
 
 NEVER = 10**9
 

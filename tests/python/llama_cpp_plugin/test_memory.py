@@ -5,7 +5,10 @@ import pytest
 
 from llama_cpp_plugin.twins import SERVING, Twins, assert_only_serves
 from llama_process import Context, Worker
+from systems import linux_only
 from tiny_gguf import words
+
+pytestmark = linux_only
 
 SLOTS = range(2)
 LENGTH = 2048

@@ -11,6 +11,7 @@ import tightkv.llama_cpp
 from llama_cpp_plugin.server import PROGRAM, needs_server
 from llama_cpp_plugin.twins import LEAVING, SERVING, Twins, layers
 from llama_process import Context, Worker, clean_environment
+from systems import linux_only
 
 CASES = {
     "alibi": ("mpt", {}, ["ALiBi"]),
@@ -120,6 +121,7 @@ def test_llama_bench_names_tightkv_only_if_it_serves(model, flags, ours):
     [["sh", "-c", "echo fine | cat; exit 3"], [sys.executable, "-c", "print('fine'); exit(3)"]],
     ids=["sh", "python"],
 )
+@linux_only
 def test_the_preload_leaves_other_programs_alone(command, format):
     preload = {"LD_PRELOAD": str(tightkv.llama_cpp.library_path()), "TIGHTKV_FORMAT": format}
     result = subprocess.run(command, env=clean_environment() | preload, capture_output=True)

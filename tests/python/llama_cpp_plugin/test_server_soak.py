@@ -9,9 +9,10 @@ import pytest
 from llama_cpp_plugin.server import Server, needs_server, text
 from llama_cpp_plugin.soak import Soak
 from llama_cpp_plugin.twins import EXACT
+from systems import linux_only
 from tiny_gguf import words
 
-pytestmark = needs_server
+pytestmark = [needs_server, linux_only]
 
 REQUESTS = int(os.environ.get("TIGHTKV_SOAK_REQUESTS", 180))
 RESTARTS = int(os.environ.get("TIGHTKV_SOAK_RESTARTS", 5))

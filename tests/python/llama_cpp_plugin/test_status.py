@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 from llama_process import Context, Worker
+from systems import linux_only
 from tightkv._cli import main
 from tightkv._users import User, acting_as
+
+pytestmark = linux_only
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 2  # Layers, sides, heads, channels, float16.
 

@@ -24,6 +24,7 @@ from llama_cpp_plugin.stored import (
     worker_with,
 )
 from llama_process import Context, clean_environment
+from systems import linux_only
 from tightkv._cli import main
 
 DOCUMENT, QUESTION = prompt(600), prompt(20, seed=1)
@@ -161,6 +162,7 @@ def test_a_folder_that_is_deleted_in_use_starts_anew(reader, store):
     assert reader().read(DOCUMENT + QUESTION) == HIT
 
 
+@linux_only
 def test_a_disk_that_takes_no_more_gives_one_line_and_its_entries_still_hit(stored, reader, store):
     stored(DOCUMENT)
     with worker_with(store) as process:

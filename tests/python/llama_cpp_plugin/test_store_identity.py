@@ -12,6 +12,7 @@ import pytest
 import tiny_gguf
 from llama_cpp_plugin.stored import CHECKED, end, prompt, worker_with
 from llama_process import bytes_read_by
+from systems import linux_only
 
 DOCUMENT, QUESTION = prompt(300), prompt(20, seed=1)
 HIT = len(DOCUMENT) - CHECKED - 1
@@ -48,6 +49,7 @@ def test_a_copy_of_the_model_is_the_same_model_however_it_is_loaded(reader, own_
     assert reader(own_model, **UNMAPPED).read(DOCUMENT) == HIT
 
 
+@linux_only
 def test_a_restart_does_not_hash_the_model_again_unless_it_has_changed(
     reader, model, store, tmp_path
 ):

@@ -11,6 +11,7 @@ import pytest
 
 from llama_cpp_plugin.server import Server, assert_alike, needs_server, request_for, text
 from llama_cpp_plugin.stored import CHECKED, news_in, reused_in
+from systems import linux_only
 
 pytestmark = needs_server
 
@@ -85,6 +86,7 @@ def test_a_recurrent_model_reuses_whole_batches(life, name):
         assert second.ask(SYSTEM + QUESTIONS[1]) >= len(SYSTEM) - 3 * 128
 
 
+@linux_only
 def test_slots_that_start_together_all_hit_and_the_status_counts_them(life):
     with life("llama") as first:
         first.ask(SYSTEM + QUESTIONS[0])

@@ -6,6 +6,7 @@ import pytest
 from llama_cpp_plugin.stored import CHECKED, prompt
 from llama_cpp_plugin.twins import EXACT, divergence
 from page_files import DAMAGE, page_files
+from systems import linux_only
 
 LONG = 5200
 DOCUMENT = prompt(LONG)
@@ -73,6 +74,7 @@ def test_a_store_serves_hosts_with_and_without_one(long_reader):
 
 
 @pytest.mark.parametrize("fault", DAMAGE)
+@linux_only
 def test_a_damaged_file_fails_the_batch_and_the_host_goes_on(long_reader, store, fault):
     pair = long_reader()
     DAMAGE[fault](*page_files(store, pair.ours.worker.child.pid))

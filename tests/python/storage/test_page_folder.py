@@ -10,6 +10,7 @@ import pytest
 import tightkv
 from page_files import DAMAGE, page_files
 from reference import contents, error, expected_step, make_cache, qkv
+from systems import linux_only
 
 TOKENS = 40_000
 K, V = qkv(TOKENS)[1:]
@@ -61,6 +62,7 @@ def test_a_hit_outlives_its_store(tmp_path):
     assert error(seq.attend(0, *QUESTION), expected) < 0.02
 
 
+@linux_only
 def test_the_disk_is_given_back(tmp_path):
     cache = cache_in(tmp_path)
     seq = filled(cache)
@@ -76,6 +78,7 @@ def test_the_disk_is_given_back(tmp_path):
 
 
 @pytest.mark.parametrize("fault", DAMAGE)
+@linux_only
 def test_damage_fails_the_call_and_spares_the_cache(tmp_path, fault):
     cache = cache_in(tmp_path, threads=2)
     seq = filled(cache)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from page_files import DAMAGE, page_files
+from systems import linux_only
 from tightkv import SnapshotError
 from tightkv._measure.quality.stepping import stepping
 from tightkv.transformers import TightCache
@@ -54,6 +55,7 @@ def test_with_a_store_pages_leave_memory_and_the_answer_stays(model, tmp_path):
         assert cache.stats().bytes < 0.7 * plain.stats().bytes
 
 
+@linux_only
 def test_a_damaged_page_fails_the_call_and_leaves_the_rows_as_they_were(model, tmp_path):
     cache = having_read(model, working_set=0.1, page_folder=tmp_path)
     DAMAGE["damaged"](*page_files(tmp_path))

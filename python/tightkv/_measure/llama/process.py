@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,10 @@ def started(model: Path, kinds: Sequence[CacheKind], threads: int) -> Iterator[l
 
 def default_threads() -> int:
     """One for each physical core, as llama.cpp's own programs take."""
+    if sys.platform == "darwin":
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
     cpus = (Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0))
     siblings = (cpu / "topology/thread_siblings" for cpu in cpus)
     return len({path.read_text() if path.exists() else path for path in siblings})

@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -145,6 +146,10 @@ class Session:
 
     def resident_bytes(self) -> int:
         """Without the weights, which the processes share and the system may page in and out."""
+        if sys.platform == "darwin":
+            import psutil
+
+            return int(psutil.Process().memory_full_info().uss)
         sizes = re.findall(r"Private_\w+: *(\d+) kB", Path("/proc/self/smaps_rollup").read_text())
         return 1024 * sum(map(int, sizes))
 
