@@ -11,8 +11,8 @@ _LIBRARY = Path(__file__).resolve().with_name("libggml-tightkv.so")
 
 
 def library() -> Path:
-    if sys.platform != "linux":
-        raise OSError(f"the llama.cpp plugin is for Linux, and this is {sys.platform}")
+    if sys.platform not in ("linux", "darwin"):
+        raise OSError(f"this package has no llama.cpp plugin for {sys.platform}")
     if not _LIBRARY.is_file():
         raise FileNotFoundError(
             f"the llama.cpp plugin {str(_LIBRARY)!r} is missing; install tightkv again, "

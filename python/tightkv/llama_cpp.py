@@ -76,5 +76,5 @@ def enable(
 
 
 def library_path() -> Path:
-    """`libggml-tightkv.so`, for `LD_PRELOAD` or `GGML_BACKEND_PATH`."""
+    """`libggml-tightkv.so`, for `LD_PRELOAD`, `DYLD_INSERT_LIBRARIES` or `GGML_BACKEND_PATH`."""
     return _plugin.library()

@@ -12,7 +12,7 @@ import tightkv
 
 assert tightkv.__version__ == importlib.metadata.version("tightkv")
 assert resources.files("tightkv._redis").joinpath("index.lua").is_file()
-if sys.platform == "linux":
+if sys.platform in ("linux", "darwin"):
     assert Path(tightkv.__file__).with_name("libggml-tightkv.so").is_file()
 
 cache = tightkv.Cache(layers=1, kv_heads=8, head_dim=64, format="int4", identity="test", threads=2)

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "common/errors.h"
-#include "system/libraries.h"
 
 namespace tightkv::llama::ggml {
 namespace {
@@ -147,14 +146,6 @@ class SampleNodes {
 };
 
 }  // namespace
-
-void* find_symbol(const void* caller, const char* name) {
-  void* symbol = detail::system::function_seen_from(caller, name);
-  if (symbol == nullptr) {
-    throw UnknownHost(message("it does not export ", name, ", so it is old or linked statically"));
-  }
-  return symbol;
-}
 
 int api_version_of(const Functions& functions, Device* device) {
   return reinterpret_cast<RegistryOfNothing*>(functions.backend_dev_backend_reg(device))

@@ -5,6 +5,9 @@
 #include <mach-o/dyld.h>
 #endif
 
+#include <array>
+#include <climits>
+#include <cstdint>
 #include <memory>
 
 namespace tightkv::detail::system {
@@ -23,9 +26,9 @@ Dl_info describe(const void* address) {
 }
 
 /// Null for the program itself.
-Library library_holding(const void* address, int flags = 0) {
+Library library_holding(const void* address) {
   const char* file = describe(address).dli_fname;
-  return Library(file != nullptr ? dlopen(file, RTLD_LAZY | RTLD_NOLOAD | flags) : nullptr);
+  return Library(file != nullptr ? dlopen(file, RTLD_LAZY | RTLD_NOLOAD) : nullptr);
 }
 
 }  // namespace
@@ -50,7 +53,9 @@ fs::path file_holding(const void* address) {
 fs::path program_file() {
   std::error_code error;
 #ifdef __APPLE__
-  return fs::canonical(_dyld_get_image_name(0), error);
+  std::array<char, PATH_MAX> path{};
+  std::uint32_t size = path.size();
+  return _NSGetExecutablePath(path.data(), &size) == 0 ? fs::canonical(path.data(), error) : "";
 #else
   return fs::read_symlink("/proc/self/exe", error);
 #endif
@@ -62,6 +67,9 @@ int call_in_library(const fs::path& library, const char* name) {
   return function != nullptr ? reinterpret_cast<int (*)()>(function)() : 0;
 }
 
-void keep_loaded(const void* address) { library_holding(address, RTLD_NODELETE); }
+// The handle stays open, since dyld ignores RTLD_NODELETE beside RTLD_NOLOAD.
+void keep_loaded(const void* address) {
+  [[maybe_unused]] const void* kept = library_holding(address).release();
+}
 
 }  // namespace tightkv::detail::system

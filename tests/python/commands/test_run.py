@@ -13,11 +13,12 @@ import pytest
 import tightkv.llama_cpp
 import tiny_gguf
 from examples_in_docs import blocks
+from systems import linux_only
 from tightkv import _plugin
 from tightkv._cli import main
 from tightkv._core import HOST_VARIABLES
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plugin is for Linux")
+pytestmark = linux_only
 needs_llama = pytest.mark.skipif(
     not importlib.util.find_spec("llama_cpp"), reason="needs llama-cpp-python"
 )
@@ -239,9 +240,23 @@ def test_a_plugin_that_cannot_be_preloaded_gets_an_error(tmp_path, monkeypatch, 
     plugin.touch()
     assert main(["run", "false"]) == 1
     assert "has no colon" in capsys.readouterr().err
-    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(sys, "platform", "freebsd14")
     assert main(["run", "false"]) == 1
-    assert "is for Linux, and this is darwin" in capsys.readouterr().err
+    assert "no llama.cpp plugin for freebsd14" in capsys.readouterr().err
+
+
+def test_on_a_mac_the_plugin_is_inserted_after_the_users_libraries(tmp_path, monkeypatch):
+    started = {}
+    monkeypatch.setattr("tightkv._cli.run._become", lambda _, variables: started.update(variables))
+    monkeypatch.setattr(_plugin, "_LIBRARY", plugin := tmp_path / "a b.so")
+    plugin.touch()
+    monkeypatch.setenv("DYLD_INSERT_LIBRARIES", "theirs.dylib")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(SystemExit):
+        main(["run", "llama-server"])
+    assert started["DYLD_INSERT_LIBRARIES"] == f"theirs.dylib:{plugin}"
+    assert started["GGML_BACKEND_PATH"] == str(plugin)
+    assert "LD_PRELOAD" not in started
 
 
 @pytest.mark.parametrize(
