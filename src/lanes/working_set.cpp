@@ -14,6 +14,8 @@ constexpr float kLeastCosine = 0.8F;  // If its query turns farther, it may be s
 
 bool seeks_another_fact(const LayerRef& ref, const Queries& queries, int head,
                         const WorkingSet& set) {
+  const auto is_seeking = [](float peak) { return peak >= std::log2(kPointing); };
+  if (std::none_of(set.peaks.begin(), set.peaks.end(), is_seeking)) return false;
   const std::size_t width = ref.config.format.queries().width;
   const auto dot = [&](const float* a, const float* b) {
     return std::transform_reduce(a, a + width, b, 0.0F);
@@ -22,7 +24,7 @@ bool seeks_another_fact(const LayerRef& ref, const Queries& queries, int head,
   auto* const rows = scratch.take<float>(set.peaks.size() * width);
   load_last_queries(ref, queries, head, rows);
   for (std::size_t row = 0; row < set.peaks.size(); ++row) {
-    if (set.peaks[row] < std::log2(kPointing)) continue;
+    if (!is_seeking(set.peaks[row])) continue;
     const float* now = rows + row * width;
     const float* then = set.queries + row * width;
     if (dot(now, then) < kLeastCosine * std::sqrt(dot(now, now)) * std::sqrt(dot(then, then)))

@@ -11,7 +11,8 @@ namespace {
 constexpr float kFading = 1.0F / 16;  // What a score loses with each later token that is noted.
 constexpr float kNextPage =
     1;  // What it loses as it passes to the next page, where a copy goes on.
-constexpr double kOwnShare = 0.5;  // Of `working_set`, for each lane. They compete for the rest.
+constexpr double kOwnShare = 0.5;     // Of `working_set`, for each lane. They compete for the rest.
+constexpr double kFewestPlaces = 24;  // What an answer needs does not shrink with the context.
 
 /// To within 7%, for `x` up to 0.
 float rough_exp2(float x) {
@@ -92,9 +93,31 @@ void select_best(std::span<Candidate> candidates, std::size_t count) {
   std::nth_element(candidates.begin(), nth, candidates.end(), std::greater{});
 }
 
+/// Each page's mean score in the sequence's other lanes. One head finds a fact, and others read it
+/// later in the answer, though they gave it no weight while the question was asked.
+std::span<float> scores_elsewhere(const LayerRef& ref, std::span<const Layer> layers,
+                                  const Lane& own, Scratch& scratch) {
+  const std::span<float> means(scratch.zeros<float>(own.pages.size()), own.pages.size());
+  float lanes = 1;
+  for (const Layer& layer : layers) {
+    for (const Lane& lane : layer.lanes) {
+      if (&lane == &own || lane.attachments[kWorkingSet] == nullptr) continue;
+      const WorkingSet set(lane.attachments[kWorkingSet]);
+      const std::int64_t age = std::max<std::int64_t>(ref.layer.length - set.header.chosen_at, 0);
+      for (const auto [index, first] : set.chosen) {
+        if (index < means.size() && own.pages[index].first == first)
+          means[index] += rough_exp2(set.scores[index] - kFading * static_cast<float>(age));
+      }
+      ++lanes;
+    }
+  }
+  for (float& mean : means) mean = mean > 0 ? std::log2(mean / lanes) : kNoScore;
+  return means;
+}
+
 /// `all` are the bids of the sequence's lanes, and follow this one's.
-void choose_working_set(const LayerRef& ref, const Queries& queries, int head,
-                        const PageWeights& weights, Bids& all) {
+void choose_working_set(const LayerRef& ref, std::span<const Layer> layers, const Queries& queries,
+                        int head, const PageWeights& weights, Bids& all) {
   Lane& lane = ref.layer.lanes[head];
   const std::size_t newest = page_reaching(lane, ref.layer.length - kNewestTokens);
   const std::size_t oldest = std::max<std::size_t>(pages_before(lane, ref.config.sinks + 1), 1);
@@ -102,13 +125,17 @@ void choose_working_set(const LayerRef& ref, const Queries& queries, int head,
   Scratch scratch;
   const PageScores found(lane, weights, queries.group, far, scratch);
   const std::span<Candidate> candidates = scratch.span<Candidate>(far.size());
+  const std::span<float> scores = scores_elsewhere(ref, layers, lane, scratch);
   for (std::size_t page = far.begin; page < far.end; ++page) {
-    const float passed_on = page != far.begin ? found.scores[page - 1] - kNextPage : kNoScore;
-    candidates[page - far.begin] = {std::max(found.scores[page], passed_on),
+    scores[page] = std::max(scores[page], found.scores[page]);
+    const float passed_on = page != far.begin ? scores[page - 1] - kNextPage : kNoScore;
+    candidates[page - far.begin] = {std::max(scores[page], passed_on),
                                     static_cast<std::uint32_t>(page)};
   }
 
-  const double places = std::ceil(ref.config.working_set * static_cast<double>(far.size()));
+  const auto most = static_cast<double>(far.size());
+  const double places =
+      std::min(std::max(std::ceil(ref.config.working_set * most), kFewestPlaces), most);
   const auto own = static_cast<std::size_t>(std::ceil(kOwnShare * places));
   select_best(candidates, own);
   const std::span<Candidate> others = candidates.subspan(own);
@@ -153,7 +180,7 @@ void choose_working_sets(const LayerRef& ref, std::span<const Layer> layers, con
   }
   for (int head = 0; head < ref.config.heads; ++head) {
     if (has_weights(passes[head]))
-      choose_working_set(ref, queries, head, passes[head].weights, all);
+      choose_working_set(ref, layers, queries, head, passes[head].weights, all);
   }
 }
 

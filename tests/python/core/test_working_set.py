@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import tightkv
 from reference import FORMATS, PAGE, attend_lanes, contents, error, expected_step, make_cache, qkv
 
-PAGES = 100
+PAGES = 250
+FEWEST = 24
 TOKENS = PAGES * PAGE
 INTERVAL = 32
 NEEDLES = [7, 23, 41, 58, 80]  # Pages. A query finds the nth by its nth channel.
@@ -16,13 +17,13 @@ NEEDLES = [7, 23, 41, 58, 80]  # Pages. A query finds the nth by its nth channel
 
 def long_sequence(kv_heads=1, **options):
     """A value's one channel is the number of its page."""
-    options = {"working_set": 0.1, "policy": "keydiff", "value_dim": 128, "sinks": 0, **options}
+    options = {"working_set": 0.1, "policy": "keydiff", "value_dim": 256, "sinks": 0, **options}
     seq = make_cache(kv_heads=kv_heads, **options).sequence()
     k = qkv(TOKENS, kv_heads=kv_heads)[1]
     k[:, :, : len(NEEDLES)] = 0
     for channel, page in enumerate(NEEDLES):
         k[page * PAGE + 20, :, channel] = 24
-    v = np.eye(128, dtype=np.float32)[np.arange(TOKENS) // PAGE]
+    v = np.eye(256, dtype=np.float32)[np.arange(TOKENS) // PAGE]
     seq.append(0, k, v[:, None].repeat(kv_heads, 1))
     return seq
 
@@ -31,7 +32,7 @@ def call(*needles, heads=1, kv_heads=1):
     """A token for each needle, whose last head seeks it. None seeks nothing."""
     q, k, v = (
         np.zeros((len(needles), *shape), np.float32)
-        for shape in ((heads, 64), (kv_heads, 64), (kv_heads, 128))
+        for shape in ((heads, 64), (kv_heads, 64), (kv_heads, 256))
     )
     for token, needle in enumerate(needles):
         if needle is not None:
@@ -60,7 +61,7 @@ def test_a_step_reads_what_the_question_weighed_and_what_follows_it(isa, format,
     ask(seq, 0, 2, 3, heads=heads)
     read = pages_read(seq, heads)
     assert read >= {0, 7, 8, 41, 42, 58, 59, PAGES - 1}
-    assert len(read) <= 14
+    assert len(read) <= 0.1 * PAGES + 4
 
 
 @given(
@@ -75,7 +76,7 @@ def test_a_step_is_attention_over_the_pages_that_it_reads(share, threads, heads,
     q[:, :, : len(NEEDLES)] = 0
     seq.attend(0, q[:20], *call(*[None] * 20)[1:])
     read = pages_read(seq, heads)
-    assert share * PAGES <= len(read) <= share * PAGES + 4
+    assert 0 <= len(read) - max(share * PAGES, FEWEST) <= 4
     out = seq.attend(0, q[20:], *call(None)[1:])
     lane = seq.read(0, 0)
     seen = np.isin(lane[0] // PAGE, [*read, PAGES])
@@ -92,12 +93,12 @@ def test_the_pages_are_those_that_float64_weighs_most(isa):
     assert pages_read(seq, heads=2) >= set(np.argsort(-most)[:8].tolist())
 
 
-def test_each_head_has_its_own():
-    seq = long_sequence(kv_heads=2, working_set=0.02)
+def test_a_head_also_reads_what_another_has_found():
+    seq = long_sequence(kv_heads=2)
     q, k, v = call(*[0] * INTERVAL, heads=2, kv_heads=2)
     q[:, 0, 3] = 6
     seq.attend(0, q, k, v)
-    assert pages_read(seq, 2, 2) & set(NEEDLES) == {NEEDLES[0]}
+    assert pages_read(seq, 2, 2) >= {NEEDLES[0], NEEDLES[3], NEEDLES[3] + 1}
     out = seq.attend(0, q[:1], k[:1], v[:1])
     assert out[0].argmax(-1).tolist() == [NEEDLES[3], NEEDLES[0]]
 
@@ -114,7 +115,7 @@ def test_a_full_pass_comes_after_each_interval():
 
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_head_that_turns_to_another_fact_finds_it_at_once(heads):
-    seq = long_sequence(working_set=0.02)
+    seq = long_sequence()
     ask(seq, 0, heads=heads)
     for needle in 0, 3, 3, 1, 4, 2, 0:
         assert seq.attend(0, *call(needle, heads=heads))[0, -1, NEEDLES[needle]] > 0.9
@@ -123,7 +124,7 @@ def test_a_head_that_turns_to_another_fact_finds_it_at_once(heads):
 def test_a_draft_and_a_query_alone_read_everything():
     seq = long_sequence()
     ask(seq, None)
-    q, k, v = qkv(3, value_dim=128)
+    q, k, v = qkv(3, value_dim=256)
     expected = expected_step(seq, 0, q, k, v)[0]
     assert error(seq.attend(0, q, k, v), expected) < 0.02
     assert error(seq.attend(0, q[-1:]), expected[-1:]) < 0.02
@@ -146,13 +147,14 @@ def test_these_are_as_without_one(tokens, options):
 
 
 def test_forks_and_the_rows_of_a_batch_choose_for_themselves():
-    cache = make_cache(working_set=0.02, value_dim=128, sinks=0)
+    cache = make_cache(working_set=0.1, value_dim=256, sinks=0)
     first = cache.from_bytes(long_sequence(policy=None).to_bytes())
     ask(first, 0)
     second, third = first.fork(), first.fork()
     rows = [1] * INTERVAL + [4] * INTERVAL + [0]
     cache.attend(0, [first, second, third], *call(*rows), [INTERVAL, INTERVAL, 1])
-    assert [pages_read(seq) & set(NEEDLES) for seq in (first, second, third)] == [{23}, {80}, {7}]
+    assert [pages_read(seq) & {7, 23} for seq in (first, second, third)] == [{23}, set(), {7}]
+    assert 80 in pages_read(second)
 
 
 EDITS = {
@@ -165,7 +167,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_is_followed_by_a_full_pass_and_a_new_choice(isa, edit):
-    seq = long_sequence(rope=tightkv.Rope.none(), working_set=0.04)
+    seq = long_sequence(rope=tightkv.Rope.none())
     seq.protect([page * PAGE + 20 for page in NEEDLES])
     ask(seq, 0)
     EDITS[edit](seq)
@@ -178,7 +180,7 @@ def test_an_edit_is_followed_by_a_full_pass_and_a_new_choice(isa, edit):
 
 @pytest.mark.parametrize("shares", [(0.1, None), (None, 0.1)])
 def test_snapshots_and_stores_do_not_depend_on_it(shares, tmp_path):
-    options = {"identity": "a", "policy": "keydiff", "value_dim": 128, "sinks": 0}
+    options = {"identity": "a", "policy": "keydiff", "value_dim": 256, "sinks": 0}
     writer, reader = (make_cache(working_set=share, **options) for share in shares)
     seq = writer.from_bytes(long_sequence(identity="a").to_bytes())
     ask(seq, 0)
@@ -202,13 +204,13 @@ def test_a_share_is_a_number(share):
 
 
 def test_a_layer_that_wants_many_pages_takes_places_from_one_that_wants_few():
-    seq = make_cache(layers=2, working_set=0.2, value_dim=128, sinks=0).sequence()
+    seq = make_cache(layers=2, working_set=0.2, value_dim=256, sinks=0).sequence()
     k = np.zeros((TOKENS, 1, 64), np.float32)
     k[20 :: 5 * PAGE, 0, 0] = k[20, 0, 1] = 24
     for layer in 0, 1:
-        seq.append(layer, k, np.eye(128, dtype=np.float32)[np.arange(TOKENS) // PAGE, None])
+        seq.append(layer, k, np.eye(256, dtype=np.float32)[np.arange(TOKENS) // PAGE, None])
     for layer in 0, 1, 0, 1:
         seq.attend(layer, *call(*[layer] * INTERVAL))
     many, few = (np.sum(seq.attend(layer, *call(None)) > 0.25 / PAGES) for layer in (0, 1))
-    assert many > 2 * few
+    assert many > 1.5 * few
     assert many + few == pytest.approx(2 * (0.2 * PAGES + 3), abs=3)
