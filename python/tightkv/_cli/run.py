@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from tightkv import _plugin
-from tightkv._cli._arguments import add_recent
+from tightkv._cli._arguments import add_host_options, host_options
 from tightkv._cli._launchers import innermost, runs_elsewhere
 from tightkv._cli._terminal import note
-from tightkv._core import DEFAULT_FORMAT, FORMATS, HOST_VARIABLES
+from tightkv._core import HOST_VARIABLES
 
 # The statuses that a shell gives.
 _NOT_EXECUTABLE = 126
@@ -21,27 +21,17 @@ _NOT_FOUND = 127
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
     parser.epilog = f"A setting that is not given comes from {', '.join(HOST_VARIABLES.values())}."
-    add = parser.add_argument
-    add("--format", choices=FORMATS, help=f"(default: {DEFAULT_FORMAT})")
-    add("--value-format", choices=FORMATS, help="(default: the keys' format)")
-    add_recent(parser)
-    add("--store", metavar="FOLDER", help="keep prompts there, and never read them again")
-    add("--store-size", metavar="SIZE", help="such as 20GB (default: a share of the free disk)")
-    add(
-        "--working-set",
-        metavar="SHARE",
-        help="decode from that share of a long context, such as 0.1; with --store, the rest "
-        "leaves memory",
+    add_host_options(parser)
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
     )
-    add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
 
 
 def run(arguments: argparse.Namespace) -> None:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words or not words[0]:
         raise ValueError("no command was given; try: tightkv run -- llama-server -m model.gguf")
-    flags = {name: str(value) for name, value in vars(arguments).items() if value is not None}
-    settings = _plugin.variables_for(flags, os.environ)
+    settings = _plugin.variables_for(host_options(arguments), os.environ)
     sys.exit(_become(words, {**os.environ, **settings, **_way_in(innermost(words))}))
 
 
