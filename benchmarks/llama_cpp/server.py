@@ -58,22 +58,17 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def serving(
-    arguments: argparse.Namespace, flags: Sequence[object], store: Path | None = None
+    arguments: argparse.Namespace,
+    flags: Sequence[object],
+    store: Path | None = None,
+    working_set: float = 1,
 ) -> Iterator[Server]:
     """With no store, it is stock."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    run = [
-        sys.executable,
-        "-m",
-        "tightkv",
-        "run",
-        "--format",
-        arguments.format,
-        "--store",
-        store,
-        "--",
-    ]
+    options = ["--format", arguments.format, "--store", store]
+    options += ["--working-set", working_set] if working_set < 1 else []
+    run = [sys.executable, "-m", "tightkv", "run", *options, "--"]
     command = [
         *(run if store else []),
         arguments.server,
