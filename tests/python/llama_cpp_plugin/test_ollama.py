@@ -157,7 +157,7 @@ def test_a_device_that_comes_after_the_plugin_has_its_prompts_reused(folder, roo
     port = free_port()
     [program] = folder.glob("*rpc-server")
     command = [program, "--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
-    flags = "--rpc", f"127.0.0.1:{port}", "-ngl", 99
+    flags = "--rpc", f"127.0.0.1:{port}", "-ngl", 99, "-ub", 64  # Only whole batches are reused.
 
     def is_listening():
         with socket.socket() as probe:
