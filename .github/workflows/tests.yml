@@ -29,6 +29,23 @@ jobs:
         run: brew install googletest nlohmann-json redis xxhash
       - run: make test
 
+  hosts:
+    strategy:
+      fail-fast: false
+      matrix:
+        host: [static, arm, drop-in]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: |
+          sudo apt-get update
+          sudo apt-get install -y clang g++-aarch64-linux-gnu googletest libsqlite3-dev libxxhash-dev nlohmann-json3-dev qemu-user
+      - run: make build && .ci/hosts ${{ matrix.host }}
+
   reference:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
