@@ -147,7 +147,8 @@ TEST(Cactus, AgreesWithAListOfRowsUnderRandomCalls) {
         grow(cache, count);
         for (int i = 0; i < count; ++i) held.push_back(seen++);
         const auto after_sinks = std::lower_bound(held.begin(), held.end(), kSinks);
-        held.erase(after_sinks, held.end() - std::min(held.end() - after_sinks, kWindow - kSinks));
+        held.erase(after_sinks,
+                   held.end() - std::min<std::int64_t>(held.end() - after_sinks, kWindow - kSinks));
       } else if (choice < 7) {
         const std::int64_t start = std::max<std::int64_t>(seen - count - random() % 100, 0);
         cache.remove_token_range(start, count);

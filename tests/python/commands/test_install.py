@@ -14,6 +14,7 @@ from tightkv._users import User, acting_as
 
 PLUGIN = llama_cpp.library_path().read_bytes()
 LOADABLE = PLUGIN[:64] + b"\0ggml_backend_init\0"
+RISC_V = b"\x7fELF".ljust(18, b"\0") + b"\xf3\0"
 WINDOWS = b"MZ".ljust(60, b"\0") + struct.pack("<I", 64) + b"PE\0\0\x64\x86"
 HOST = {"libggml-cpu-x64.so": LOADABLE, "libggml-base.so.0": b"", "libllama.so.0": b""}
 
@@ -103,7 +104,7 @@ def test_a_later_install_changes_only_the_settings_that_it_names(tmp_path, comma
         ({"llama-server": b""}, [], "static build"),
         ({"libggml-cpu-x64.so": LOADABLE, "libggml-base.so": b""}, [], "0.30 or later"),
         (HOST | {"libggml-cpu-x64.so": PLUGIN[:64]}, [], "start it with `tightkv run`"),
-        (HOST | {"libggml-cpu-x64.so": PLUGIN[:18] + b"\xf3\0"}, [], "for Linux on processor 243"),
+        (HOST | {"libggml-cpu-x64.so": RISC_V}, [], "for Linux on processor 243"),
         ({"ggml-cpu-x64.dll": WINDOWS}, [], "is for Windows on x86-64"),
         (HOST, ["--working-set", "2"], 'working_set is "2"'),
         (HOST, ["--store", "a\nformat = int2"], "cannot stand on one line"),
