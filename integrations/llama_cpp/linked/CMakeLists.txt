@@ -16,6 +16,8 @@ function(tightkv_link_into_llama_cpp)
       "tightkv's llama-cpp.cmake in the CMakeLists.txt that calls add_subdirectory(llama.cpp).")
   endif()
   target_link_libraries(tightkv_llama_linked PRIVATE ggml)
+  target_include_directories(tightkv_llama_linked SYSTEM PRIVATE
+    $<TARGET_PROPERTY:ggml,INTERFACE_INCLUDE_DIRECTORIES>)
   # The objects go into llama's own archive, so that whatever takes that file has the plugin.
   target_sources(llama PRIVATE $<TARGET_OBJECTS:tightkv_llama_linked>
     $<TARGET_OBJECTS:tightkv_llama_cells> $<TARGET_OBJECTS:tightkv_core>)
