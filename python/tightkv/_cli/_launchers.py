@@ -1,6 +1,7 @@
 """Commands that start other programs, and whether the plugin's variables get through them."""
 
 import shutil
+import sys
 from pathlib import Path
 
 # These run the rest of their line with the environment that they were given.
@@ -12,11 +13,11 @@ _WRAPPERS = (
 _ELSEWHERE = {
     (
         *("docker", "docker-compose", "podman", "podman-compose", "nerdctl", "kubectl"),
-        *("lxc", "incus", "distrobox", "toolbox", "flatpak", "ramalama"),
+        *("lxc", "incus", "distrobox", "flatpak", "ramalama"),
     ): "the model runs in a container, which has its own files and variables; "
     "use `tightkv install` or `tightkv run` inside it",
     (
-        *("systemctl", "systemd-run", "service", "rc-service", "sv", "supervisorctl"),
+        *("systemctl", "systemd-run", "service", "rc-service", "supervisorctl"),
         *("launchctl", "brew"),
     ): "a service manager starts the model, with its own variables; use `tightkv install FOLDER` "
     "on the folder of llama.cpp's libraries, or put `tightkv run --` in the service's own command",
@@ -39,8 +40,12 @@ def innermost(words: list[str]) -> list[str]:
 
 
 def runs_elsewhere(words: list[str]) -> str | None:
-    """Why the command's model will not be in one of its own children, and the remedy."""
+    """Why the command's model will be out of the plugin's reach, and the remedy."""
     name = Path(words[0]).name
+    if name.startswith("koboldcpp") or (name == "ollama" and sys.platform == "darwin"):
+        return "its model runs in a static build of llama.cpp that it brings; use llama-server"
+    if name == "service" and {"start", "restart"}.isdisjoint(words):  # Anyone's program, then.
+        return None
     if name == "ollama" and words[1:2] in (["serve"], ["start"]):
         return None
     if name == "systemd-run" and "--scope" in words:
