@@ -4,13 +4,14 @@
 #include "c_api/arguments.h"
 #include "c_api/guard.h"
 #include "c_api/handles.h"
+#include "system/files.h"
 
 using namespace tightkv;
 using namespace tightkv::detail;
 
 namespace {
 
-std::filesystem::path path_of(const char* path) { return &required("path", path); }
+std::filesystem::path path_of(const char* path) { return detail::system::path_of(&required("path", path)); }
 
 std::string_view salt_of(const char* salt) { return salt != nullptr ? salt : ""; }
 
@@ -39,7 +40,7 @@ tkv_status count(std::int64_t* result, const Count& call) {
 
 PrefixStoreOptions options_of(const tkv_prefix_store_options& given) {
   PrefixStoreOptions options;
-  if (given.directory != nullptr) options.directory = given.directory;
+  if (given.directory != nullptr) options.directory = path_of(given.directory);
   if (given.max_bytes < TKV_DEFAULT) {
     refuse("max_bytes is ", given.max_bytes, "; pass 0 or more, or TKV_DEFAULT");
   }

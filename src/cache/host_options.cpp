@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "cache/option_text.h"
 #include "formats/format.h"
+#include "system/environment.h"
 #include "system/files.h"
 
 namespace tightkv::detail {
@@ -60,18 +60,18 @@ std::filesystem::path store_folder(std::string_view shown, std::string_view text
     refuse(shown, " is a URL; name a folder, and fill it with `tightkv store copy`");
   if (text.empty() || text.find('\0') != std::string_view::npos)
     refuse(shown, " is no path; name a folder");
-  std::filesystem::path folder(text);
-  if (const char* home = std::getenv("HOME"); home != nullptr && *folder.begin() == "~")
-    folder = home + std::string(text.substr(1));
+  std::filesystem::path folder = system::path_of(text);
+  if (std::filesystem::path home = system::home_folder(); !home.empty() && *folder.begin() == "~")
+    folder = home += system::path_of(text.substr(1));
   std::error_code error;
   folder = std::filesystem::absolute(folder, error);
   const std::filesystem::file_status status = std::filesystem::status(folder, error);
   if (folder.empty()) refuse_as("but the working folder is gone; give the whole path");
   if (exists(status) && !is_directory(status)) refuse_as("which is a file; name a folder");
   if (system::others_can_write(folder))
-    refuse_as(
-        "which other users can write to, and so could change answers; name a folder of your own, "
-        "or run `chmod 700` on it");
+    refuse_as(message(
+        "which other users can write to, and so could change answers; name a folder of your own, ",
+        system::kHowToKeepOthersOut));
   return folder;
 }
 
@@ -119,8 +119,8 @@ std::string variable_of(std::string_view name) {
 HostOptions host_options(HostOptions options) {
   for (const std::string_view name : kHostOptions) {
     const std::string variable = variable_of(name);
-    const char* text = std::getenv(variable.c_str());
-    if (text != nullptr && *text != 0) set_host_option(options, name, text, variable);
+    const std::string text = system::variable(variable.c_str());
+    if (!text.empty()) set_host_option(options, name, text, variable);
   }
   return options;
 }

@@ -35,7 +35,7 @@ void make_directories(const Path& path) {
 std::vector<FileStatus> list_files(const Path& directory) {
   std::vector<FileStatus> files;
   for (const std::string& name : list_names(directory)) {
-    if (auto file = status_of(directory / name)) files.push_back(std::move(*file));
+    if (auto file = status_of(directory / path_of(name))) files.push_back(std::move(*file));
   }
   return files;
 }
@@ -43,14 +43,6 @@ std::vector<FileStatus> list_files(const Path& directory) {
 bool long_untouched(const Path& path) {
   const auto file = status_of(path);
   return file && file->modified < FileTime::clock::now() - std::chrono::hours(1);
-}
-
-void set_modified(const Path& path, FileTime time) {
-  std::error_code error;
-  if (!fs::is_symlink(path, error)) fs::last_write_time(path, time, error);
-  if (error && error != std::errc::no_such_file_or_directory) {
-    throw fs::filesystem_error("cannot touch", path, error);
-  }
 }
 
 }  // namespace tightkv::detail::system

@@ -16,7 +16,17 @@ namespace tightkv::detail::system {
 using Path = std::filesystem::path;
 using FileTime = std::filesystem::file_time_type;
 
-// posix/ and portable/ each define these.
+/// Use this for any name that may not be ASCII. It is the inverse of Path::string(), which on Windows
+/// is UTF-8, though Path's constructor there takes the locale's encoding.
+inline Path path_of(std::string_view name) {
+#ifdef _WIN32
+  return std::u8string(name.begin(), name.end());
+#else
+  return name;
+#endif
+}
+
+// posix/, windows/ and portable/ each define these.
 
 /// A file that any number of threads may read. A pipe or a device counts as empty, and never
 /// blocks.
@@ -117,6 +127,12 @@ void make_private_directory(const Path& path);
 /// tell.
 bool others_can_write(const Path& path);
 
+#ifdef _WIN32
+inline constexpr std::string_view kHowToKeepOthersOut = "or one that does not exist yet";
+#else
+inline constexpr std::string_view kHowToKeepOthersOut = "or run `chmod 700` on it";
+#endif
+
 /// Tells a file's contents from all that it had before and will have later. Times are in
 /// nanoseconds since 1970, and `changed` is one that no program can set.
 struct FileVersion {
@@ -135,6 +151,26 @@ std::optional<FileVersion> version_of(const Path& path);
 /// The regular files that this process has open, that start with `magic` and still have their
 /// names. None if the system cannot tell.
 std::vector<Path> open_files(std::string_view magic);
+
+// windows/ defines these, and standard/ does for all others.
+
+/// Links are followed.
+bool is_present(const Path& path);
+
+/// Of a file or a directory.
+FileTime last_modified(const Path& path);
+
+/// Does nothing if the file is gone.
+void set_modified(const Path& path, FileTime time);
+
+/// Of a file or an empty directory. Does nothing if it is gone.
+void remove_file(const Path& path);
+
+/// The bytes that this user may still write there.
+std::uint64_t free_space(const Path& directory);
+
+/// What a C library that takes UTF-8, such as SQLite, can open it by, however long it is.
+std::string name_to_open(const Path& path);
 
 // The rest is the same on every system.
 
@@ -157,8 +193,5 @@ std::vector<FileStatus> list_files(const Path& directory);
 
 /// For systems that cannot tell whether a writer is at work: whether none has been for an hour.
 bool long_untouched(const Path& path);
-
-/// Does nothing if the file is gone.
-void set_modified(const Path& path, FileTime time);
 
 }  // namespace tightkv::detail::system

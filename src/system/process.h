@@ -1,5 +1,5 @@
-// What the library asks of the operating system about memory and the process. posix/ makes every
-// such call, and portable/ stands in for it with the C++ standard library alone.
+// What the library asks of the operating system about memory and the process. posix/ and windows/
+// make every such call, and portable/ stands in for them with the C++ standard library alone.
 #pragma once
 
 #include <cstddef>
@@ -41,7 +41,8 @@ long process_id();
 /// handle itself. It may run on any thread. A process has one such call.
 void call_before_ending(void (*call)());
 
-/// True in a child of fork(), which must not wait for threads that it did not inherit.
+/// True in a child of fork(), which must not wait for threads that it did not inherit. So too once
+/// Windows has killed the other threads of a process that ends.
 bool forked();
 
 /// Whether the process was such a child before it loaded this library. Only Linux tells.

@@ -31,7 +31,8 @@ target_compile_options(tightkv_tests PRIVATE -Wno-missing-field-initializers)
 add_test(NAME tightkv_tests COMMAND tightkv_tests --gtest_brief=1)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND TIGHTKV_POSIX)
-  file(GLOB system_sources ${PROJECT_SOURCE_DIR}/src/system/*.cpp ${PROJECT_SOURCE_DIR}/src/system/posix/*.cpp)
+  file(GLOB system_sources ${PROJECT_SOURCE_DIR}/src/system/*.cpp ${PROJECT_SOURCE_DIR}/src/system/posix/*.cpp
+    ${PROJECT_SOURCE_DIR}/src/system/standard/*.cpp)
   add_executable(tightkv_foreign_tests foreign/systems.cpp ${system_sources})
   target_include_directories(tightkv_foreign_tests PRIVATE ${PROJECT_SOURCE_DIR}/src . foreign)
   target_compile_definitions(tightkv_foreign_tests PRIVATE TIGHTKV_AS_DARWIN)

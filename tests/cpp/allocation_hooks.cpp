@@ -13,16 +13,25 @@ void* allocate(std::size_t bytes, std::size_t alignment) noexcept {
   if (number == tightkv::test::failing_allocation || number >= tightkv::test::exhausted_from) {
     return nullptr;
   }
+  alignment = std::max(alignment, alignof(std::max_align_t));
+#ifdef _WIN32
+  void* memory = _aligned_malloc(std::max<std::size_t>(bytes, 1), alignment);
+  if (memory == nullptr) return nullptr;
+#else
   void* memory = nullptr;
-  if (posix_memalign(&memory, std::max(alignment, alignof(std::max_align_t)), bytes) != 0)
-    return nullptr;
+  if (posix_memalign(&memory, alignment, bytes) != 0) return nullptr;
+#endif
   ++tightkv::test::live_allocations;
   return memory;
 }
 
 void release(void* memory) noexcept {
   if (memory != nullptr) --tightkv::test::live_allocations;
+#ifdef _WIN32
+  _aligned_free(memory);
+#else
   std::free(memory);
+#endif
 }
 
 void* checked(void* memory) {

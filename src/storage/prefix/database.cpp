@@ -4,6 +4,8 @@
 #include <sqlite3.h>
 #endif
 
+#include "system/files.h"
+
 namespace tightkv::detail {
 
 #ifdef TIGHTKV_SQLITE
@@ -22,7 +24,7 @@ void Database::Close::operator()(sqlite3_stmt* statement) const { sqlite3_finali
 
 Database::Database(const std::filesystem::path& path) {
   sqlite3* connection = nullptr;
-  const int status = sqlite3_open_v2(path.string().c_str(), &connection,
+  const int status = sqlite3_open_v2(system::name_to_open(path).c_str(), &connection,
                                      SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, nullptr);
   connection_.reset(connection);
   check_sqlite(status);

@@ -56,7 +56,7 @@ void set_pin(const fs::path& directory, const std::string& name, const Keys& key
   DirectoryIndex index(directory);
   const Keys before = read_pin(file);
   if (list.empty()) {
-    fs::remove(file);
+    system::remove_file(file);
   } else {
     write_file(file, std::as_bytes(std::span(list)), /*durable=*/true);
   }
@@ -88,7 +88,7 @@ class Directory final : public PrefixBackend {
                                    std::make_error_code(std::errc::not_a_directory));
       }
       std::vector<bool> present;
-      for (const std::string& key : keys) present.push_back(fs::exists(entry_file(directory, key)));
+      for (const std::string& key : keys) present.push_back(system::is_present(entry_file(directory, key)));
       return present;
     });
   }
@@ -115,7 +115,7 @@ class Directory final : public PrefixBackend {
     limit_.run([directory = path_, keys] {
       DirectoryIndex index(directory);
       for (const std::string& key : keys) {
-        fs::remove(entry_file(directory, key));
+        system::remove_file(entry_file(directory, key));
         index.note_size(key, 0);
       }
       index.save();

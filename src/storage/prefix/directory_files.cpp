@@ -74,7 +74,7 @@ Survey survey_and_trim(const system::Path& directory, std::size_t max_bytes) {
   for (system::FileStatus& file : files) {
     file.name.resize(kKeyLength);
     if ((survey.bytes > max_bytes || max_bytes == 0) && !survey.pins.contains(file.name)) {
-      std::filesystem::remove(entry_file(directory, file.name));
+      system::remove_file(entry_file(directory, file.name));
       survey.bytes -= file.size;
     } else {
       survey.entries.push_back(std::move(file));

@@ -21,7 +21,14 @@ std::int64_t ticks_of(system::FileTime time) {
 }
 
 std::int64_t time_of(const system::Path& directory) {
-  return ticks_of(std::filesystem::last_write_time(directory));
+  return ticks_of(system::last_modified(directory));
+}
+
+/// The disk may be read-only, or the store another user's.
+template <class Change>
+void if_allowed(const Change& change) try {
+  change();
+} catch (const std::filesystem::filesystem_error&) {  // NOLINT(bugprone-empty-catch)
 }
 
 std::int64_t first_number(const Database::Row& row) {
@@ -64,8 +71,7 @@ void DirectoryIndex::if_current(const Work& work) {
     if (database_) work(*database_);
   } catch (const DatabaseError&) {
     database_.reset();
-    std::error_code read_only;
-    std::filesystem::remove(folder_ / kDatabaseName, read_only);
+    if_allowed([&] { system::remove_file(folder_ / kDatabaseName); });
   }
 }
 
@@ -118,7 +124,7 @@ std::size_t DirectoryIndex::trim_by_index(Database& database, std::size_t max_by
     if (file && ticks_of(file->modified) > first_number(oldest)) {
       set_use(database, key, file->modified);  // Another program has used it.
     } else {
-      std::filesystem::remove(path);
+      system::remove_file(path);
       set_size(database, key, 0);
     }
   }
@@ -140,9 +146,9 @@ std::size_t DirectoryIndex::trim(std::size_t max_bytes) {
 
 void DirectoryIndex::rebuild(const Survey& survey) {
   for (const system::FileStatus& file : system::list_files(folder_))
-    std::filesystem::remove(folder_ / file.name);
+    system::remove_file(folder_ / file.name);
   if (survey.entries.empty()) {
-    std::filesystem::remove(folder_);
+    system::remove_file(folder_);
     return;
   }
   system::make_private_directory(folder_);
@@ -162,9 +168,8 @@ void DirectoryIndex::save() {
   if_current([&](Database& database) {
     if (directory_time_ != time_of(directory_)) {
       // The system may date changes by a coarse clock, so that one soon after ours leaves the time
-      // as it is. It does not repeat a reading of the fine clock.
-      std::error_code not_ours;
-      std::filesystem::last_write_time(directory_, system::FileTime::clock::now(), not_ours);
+      // as it is. It does not repeat a reading of the fine clock. The dot follows a link.
+      if_allowed([&] { system::set_modified(directory_ / ".", system::FileTime::clock::now()); });
       database.query("UPDATE folder SET modified = ?", {time_of(directory_)});
     }
     database.run("COMMIT");

@@ -1,8 +1,12 @@
 #pragma once
 
 #include <chrono>
-#include <future>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -23,22 +27,57 @@ class TimeLimit {
   /// further work is refused at once, so that threads do not pile up.
   template <class Work>
   auto run(Work work) {
+    using Result = decltype(work());
+    if constexpr (std::is_void_v<Result>) {
+      wait_for(std::move(work));
+    } else {
+      const auto result = std::make_shared<std::optional<Result>>();
+      wait_for([result, work = std::move(work)] { result->emplace(work()); });
+      return *std::move(*result);  // NOLINT(*-optional-access)
+    }
+  }
+
+ private:
+  /// Clang cannot link a std::future with MinGW's library, which keeps thread-locals in another way.
+  struct Task {
+    std::function<void()> work;
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool done = false;
+    std::exception_ptr failure;
+
+    void carry_out() {
+      try {
+        work();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      const std::lock_guard lock(mutex);
+      done = true;
+      changed.notify_one();
+    }
+
+    bool ends_within(std::chrono::duration<double> timeout) {
+      std::unique_lock lock(mutex);
+      return changed.wait_for(lock, timeout, [&] { return done; });
+    }
+  };
+
+  void wait_for(std::function<void()> work) {
     if (stalled()) give_up();
-    // If no thread starts, the task must outlive its future: breaking a promise takes memory.
-    const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
-    auto result = task->get_future();
-    std::thread thread([task] { (*task)(); });
-    if (result.wait_for(timeout_) != std::future_status::ready) {
+    const auto task = std::make_shared<Task>();
+    task->work = std::move(work);
+    std::thread thread([task] { task->carry_out(); });
+    if (!task->ends_within(timeout_)) {
       thread.detach();
       const std::lock_guard lock(mutex_);
       abandoned_ = task;
       give_up();
     }
     thread.join();
-    return result.get();
+    if (task->failure) std::rethrow_exception(task->failure);
   }
 
- private:
   bool stalled() {
     const std::lock_guard lock(mutex_);
     return !abandoned_.expired();

@@ -85,7 +85,7 @@ std::size_t bytes_of_entries(const std::filesystem::path& directory) {
 
 TEST(DirectoryStoreOutOfMemory, NoCallEndsTheProcessOrMisleadsALaterOne) {
   if (!kAllocationsAreHooked) GTEST_SKIP() << "a sanitizer has its own operator new";
-#ifndef TIGHTKV_POSIX
+#if !defined(TIGHTKV_POSIX) && !defined(_WIN32)
   GTEST_SKIP() << "libstdc++'s directory_iterator ends the process if memory runs out";
 #endif
   const LayerOptions layer{.kv_heads = 1, .head_dim = 8, .format = Format::kExact, .sinks = 0};

@@ -103,7 +103,7 @@ bool NamedFolder::write(const Digest& key, Bytes bytes,
                         const std::function<void()>& before_dropping) {
   bool fits = true;
   return attempt([&] {
-           if (!std::filesystem::exists(path_)) {
+           if (!system::is_present(path_)) {
              system::make_directories(path_);
              tell(kDeleted, "has been deleted, and starts anew");
            }
@@ -112,7 +112,7 @@ bool NamedFolder::write(const Digest& key, Bytes bytes,
            if (bound == 0) {
              bound = std::min<std::size_t>(
                  kLargestDefaultBound,
-                 (std::filesystem::space(path_).available + held) / kShareOfFreeSpace);
+                 (system::free_space(path_) + held) / kShareOfFreeSpace);
            }
            fits = bytes.size() < bound - bound / kShareDropped;
            if (!fits) {
