@@ -13,13 +13,16 @@ endif()
 
 include(CMakeDependentOption)
 cmake_dependent_option(TIGHTKV_LLAMA_CPP "Build the plugin for llama.cpp" ${PROJECT_IS_TOP_LEVEL}
-  "CMAKE_SYSTEM_NAME STREQUAL Linux OR CMAKE_SYSTEM_NAME STREQUAL Darwin;TIGHTKV_POSIX" OFF)
+  "CMAKE_SYSTEM_NAME STREQUAL Linux OR CMAKE_SYSTEM_NAME STREQUAL Darwin OR MINGW;calls_system" OFF)
 if(NOT TIGHTKV_LLAMA_CPP)
   return()
 endif()
 
 file(GLOB plugin_sources CONFIGURE_DEPENDS buffer/*.cpp graph/*.cpp plugin/*.cpp store/*.cpp)
-set(libraries_source ${PROJECT_SOURCE_DIR}/src/system/posix/libraries.cpp)
+if(MINGW)
+  list(FILTER plugin_sources EXCLUDE REGEX "/interposed\\.cpp$")
+endif()
+set(libraries_source ${PROJECT_SOURCE_DIR}/src/system/${system_folder}/libraries.cpp)
 if(APPLE)
   set(kind SHARED)  # dyld inserts no other kind.
 else()
@@ -47,6 +50,10 @@ if(APPLE)
   foreach(name ggml_backend_init ggml_backend_score tightkv_llama_plugin)
     target_link_options(ggml-tightkv PRIVATE LINKER:-exported_symbol,_${name})
   endforeach()
+elseif(MINGW)
+  # It brings its own C++ runtime, and so needs only what Windows has.
+  set_target_properties(ggml-tightkv PROPERTIES PREFIX "")
+  target_link_options(ggml-tightkv PRIVATE -static LINKER:--gc-sections)
 else()
   # ggml keeps pointers into the plugin, so it is never unloaded.
   target_link_options(ggml-tightkv PRIVATE

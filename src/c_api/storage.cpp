@@ -11,7 +11,9 @@ using namespace tightkv::detail;
 
 namespace {
 
-std::filesystem::path path_of(const char* path) { return detail::system::path_of(&required("path", path)); }
+std::filesystem::path path_of(const char* path) {
+  return detail::system::path_of(&required("path", path));
+}
 
 std::string_view salt_of(const char* salt) { return salt != nullptr ? salt : ""; }
 

@@ -98,7 +98,8 @@ std::unique_ptr<PageFile> page_file_for(std::span<const LayerConfig> layers,
   for (const LayerConfig& config : layers) {
     if (config.files_pages) extent_bytes = std::max(extent_bytes, extent_bytes_for(config.format));
   }
-  return extent_bytes != 0 ? std::make_unique<PageFile>(system::path_of(folder), extent_bytes) : nullptr;
+  return extent_bytes != 0 ? std::make_unique<PageFile>(system::path_of(folder), extent_bytes)
+                           : nullptr;
 }
 
 std::span<const Page> fetched(const Pool& pool, const LaneFormat& format,

@@ -16,8 +16,8 @@ namespace tightkv::detail::system {
 using Path = std::filesystem::path;
 using FileTime = std::filesystem::file_time_type;
 
-/// Use this for any name that may not be ASCII. It is the inverse of Path::string(), which on Windows
-/// is UTF-8, though Path's constructor there takes the locale's encoding.
+/// Use this for any name that may not be ASCII. It is the inverse of Path::string(), which on
+/// Windows is UTF-8, though Path's constructor there takes the locale's encoding.
 inline Path path_of(std::string_view name) {
 #ifdef _WIN32
   return std::u8string(name.begin(), name.end());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace tightkv::detail::system {
@@ -28,6 +29,10 @@ std::filesystem::path program_file();
 
 /// Loads a library, calls its `int name()`, and lets go of it. Returns 0 if any of that fails.
 int call_in_library(const std::filesystem::path& library, const char* name);
+
+/// What to give a host that loads a library by a narrow name. On Windows it would read a path in
+/// the local code page, so this loads the library itself.
+std::string name_for_host(const std::filesystem::path& library);
 
 /// Keeps the library that holds `address` loaded for the rest of the process's life.
 void keep_loaded(const void* address);

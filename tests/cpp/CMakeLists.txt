@@ -24,6 +24,11 @@ target_compile_options(tightkv_tests PRIVATE -O1)  # Compiling the tests takes l
 set_source_files_properties(allocation_hooks.cpp main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(tightkv_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(tightkv_tests PRIVATE tightkv tightkv_header_libraries tightkv_llama_cells GTest::gtest)
+if(MINGW)
+  target_sources(tightkv_tests PRIVATE windows/system.cpp)
+  set_source_files_properties(windows/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_options(tightkv_tests PRIVATE -static)
+endif()
 tightkv_warnings(tightkv_tests)
 # Some tests initialize C structs as programs written for the first release do.
 target_compile_options(tightkv_tests PRIVATE -Wno-missing-field-initializers)

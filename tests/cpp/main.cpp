@@ -12,7 +12,11 @@ int main(int argc, char** argv) {
   if (std::getenv("TIGHTKV_ISA") != nullptr) return RUN_ALL_TESTS();
   int failures = 0;
   for (const std::string_view isa : tightkv::supported_isas()) {
+#ifdef _WIN32
+    _putenv_s("TIGHTKV_ISA", std::string(isa).c_str());
+#else
     setenv("TIGHTKV_ISA", std::string(isa).c_str(), 1);
+#endif
     std::cout << "Instruction set: " << tightkv::isa() << std::endl;
     failures += RUN_ALL_TESTS();
     // These are slow, and do the same on every instruction set.

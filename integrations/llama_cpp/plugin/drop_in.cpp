@@ -95,7 +95,8 @@ bool stand_in(const void* caller) noexcept try {
   const Place& place = place_of(caller);
   if (place.backend.empty()) return false;
   // Some programs load their back ends twice.
-  if (place.device_of_type(ggml::kCpuDevice) == nullptr) place.load(place.backend.string().c_str());
+  if (place.device_of_type(ggml::kCpuDevice) == nullptr)
+    place.load(system::name_for_host(place.backend).c_str());
   read_settings(place.folder / "tightkv.conf");
   return true;
 } catch (const std::exception& failure) {

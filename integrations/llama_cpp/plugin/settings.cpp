@@ -72,9 +72,9 @@ class SettingsReader {
     std::string value(value_in(without_blanks(line.substr(equals + 1))));
     if (value.empty() || has_variable(name)) return;
     // A relative store lies beside the file, wherever the host was started.
-    if (name == "store" && *std::filesystem::path(value).begin() != "~" &&
+    if (name == "store" && *detail::system::path_of(value).begin() != "~" &&
         value.find("://") == std::string::npos)
-      value = (folder_ / value).string();
+      value = (folder_ / detail::system::path_of(value)).string();
     detail::set_host_option(options, name, value, name);
   }
 

@@ -63,7 +63,7 @@ Buffer* alloc_and_watch(BufferType* type, std::size_t bytes) {
   return with_watch(stock(type, bytes));
 }
 
-BufferType* hook_type(BufferType* type) {
+BufferType* hook_type(BufferType* type) noexcept try {
   HookedDevices& all = *hooked_devices;
   const std::lock_guard lock(all.mutex);
   if (type != nullptr && ggml::kAllocBuffer(type) != alloc_and_watch) {
@@ -71,6 +71,8 @@ BufferType* hook_type(BufferType* type) {
     ggml::kAllocBuffer(type) = alloc_and_watch;
   }
   return type;
+} catch (const std::bad_alloc&) {
+  return type;  // Its buffers are watched once a graph uses them, and have no store.
 }
 
 /// ggml names one "Vulkan0#inp_pos#0".
@@ -130,7 +132,11 @@ void hook_device(HookedDevices& all, Device* device) {
   // Asking for a buffer type would wake a GPU that the program may never use.
   stock.buffer_type = replace_if_present(ggml::kGetBufferType(device), [](Device* own) {
     // A GPU's back end may be loaded after the plugin, as Ollama's is. No weight is placed yet.
-    hook_each_device(*hooked_devices);
+    try {
+      hook_each_device(*hooked_devices);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // Prompts that reach a device that is not hooked are computed.
+    }
     return hook_type(stock_of(own).buffer_type(own));
   });
   stock.host_buffer_type = replace_if_present(ggml::kGetHostBufferType(device), [](Device* own) {

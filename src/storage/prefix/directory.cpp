@@ -88,7 +88,8 @@ class Directory final : public PrefixBackend {
                                    std::make_error_code(std::errc::not_a_directory));
       }
       std::vector<bool> present;
-      for (const std::string& key : keys) present.push_back(system::is_present(entry_file(directory, key)));
+      for (const std::string& key : keys)
+        present.push_back(system::is_present(entry_file(directory, key)));
       return present;
     });
   }

@@ -38,7 +38,8 @@ class TimeLimit {
   }
 
  private:
-  /// Clang cannot link a std::future with MinGW's library, which keeps thread-locals in another way.
+  /// Clang cannot link a std::future with MinGW's library, which keeps thread-locals in another
+  /// way.
   struct Task {
     std::function<void()> work;
     std::mutex mutex;

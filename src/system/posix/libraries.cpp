@@ -67,6 +67,8 @@ int call_in_library(const fs::path& library, const char* name) {
   return function != nullptr ? reinterpret_cast<int (*)()>(function)() : 0;
 }
 
+std::string name_for_host(const fs::path& library) { return library.string(); }
+
 // The handle stays open, since dyld ignores RTLD_NODELETE beside RTLD_NOLOAD.
 void keep_loaded(const void* address) {
   [[maybe_unused]] const void* kept = library_holding(address).release();

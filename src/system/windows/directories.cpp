@@ -12,7 +12,8 @@ constexpr std::chrono::seconds kFrom1601To1970(11'644'473'600);
 std::uint64_t joined(DWORD high, DWORD low) { return std::uint64_t{high} << 32 | low; }
 
 FileTime time_from(const FILETIME& time) {
-  const Ticks since_1601(static_cast<std::int64_t>(joined(time.dwHighDateTime, time.dwLowDateTime)));
+  const Ticks since_1601(
+      static_cast<std::int64_t>(joined(time.dwHighDateTime, time.dwLowDateTime)));
   return std::chrono::file_clock::from_sys(
       std::chrono::sys_time<Ticks>(since_1601 - kFrom1601To1970));
 }

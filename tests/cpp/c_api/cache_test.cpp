@@ -159,11 +159,11 @@ TEST_F(CApi, UsesTheEmbeddersAllocatorAndThreads) {
                          auto& self = *static_cast<Host*>(context);
                          if (self.exhausted) return nullptr;
                          self.bytes += bytes;
-                         return std::aligned_alloc(64, bytes);
+                         return ::operator new (bytes, std::align_val_t{64}, std::nothrow);
                        },
                        [](void* context, void* memory, std::size_t bytes) {
                          static_cast<Host*>(context)->bytes -= bytes;
-                         std::free(memory);
+                         ::operator delete (memory, std::align_val_t{64});
                        },
                        &host};
   options.parallel_for = {[](void* context, std::size_t count, tkv_task task, void* argument) {

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
-#include <future>
+#include <memory>
+#include <mutex>
 #include <numeric>
 
 #include "reference.h"
@@ -85,12 +86,12 @@ TEST(PrefixStore, SharesTheSequencesOwnPages) {
 
 TEST(TimeLimit, GivesUpOnStalledWorkAndStartsNoMoreMeanwhile) {
   detail::TimeLimit limit("the mount", std::chrono::milliseconds(10));
-  std::promise<void> release;
-  EXPECT_THROW(limit.run([stalled = release.get_future()] { stalled.wait(); }), std::runtime_error);
+  const auto gate = std::make_shared<std::mutex>();
+  const std::lock_guard closed(*gate);
+  EXPECT_THROW(limit.run([gate] { const std::lock_guard passing(*gate); }), std::runtime_error);
   bool started = false;
   EXPECT_THROW(limit.run([&] { started = true; }), std::runtime_error);
   EXPECT_FALSE(started);
-  release.set_value();
 }
 
 class CStorage : public testing::Test {

@@ -13,8 +13,8 @@ struct TemporaryFolder {
     std::filesystem::remove_all(path, ignored);
   }
 
-  const std::filesystem::path path = std::filesystem::temp_directory_path() /
-                                     ("tightkv-test-" + std::to_string(std::random_device()()));
+  const std::filesystem::path path = (std::filesystem::temp_directory_path() / u8"tightkv tést 山 ")
+                                         .concat(std::to_string(std::random_device()()));
 };
 
 }  // namespace tightkv::test

@@ -35,11 +35,13 @@ def divergence(stock, ours):
 class Soak:
     """`periods` gets a record for each life of the servers: lists by figure and format."""
 
-    def __init__(self, model, text, formats, folder, store=None, flags=(), windowed=False):
+    def __init__(
+        self, model, text, formats, folder, store=None, flags=(), windowed=False, server=Server
+    ):
         """In a `windowed` model, stock too reads some texts again. Its saved states lack what the
         window has passed, so answers would depend on which request wins a race. They go in turn.
         """
-        self.store, self.flags, self.windowed = store, flags, windowed
+        self.store, self.flags, self.windowed, self.server = store, flags, windowed, server
         self.model, self.formats, self.folder = model, [None, *formats], folder
         self.rng = np.random.default_rng(0)
         self.servers, self.periods, self.requests = {}, [], 0
@@ -53,7 +55,7 @@ class Soak:
             slots = self.folder / (format or "stock")
             slots.mkdir(exist_ok=True)
             options = ["--slot-save-path", slots, *self.flags]
-            self.servers[format] = Server(self.model, options, format, self.store)
+            self.servers[format] = self.server(self.model, options, format, self.store)
         for server in self.servers.values():
             server.wait_until(server.healthy)
 

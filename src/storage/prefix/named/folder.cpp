@@ -110,9 +110,8 @@ bool NamedFolder::write(const Digest& key, Bytes bytes,
            const std::size_t held = backend_->trim(kNoBound);
            std::size_t bound = bound_;
            if (bound == 0) {
-             bound = std::min<std::size_t>(
-                 kLargestDefaultBound,
-                 (system::free_space(path_) + held) / kShareOfFreeSpace);
+             bound = std::min<std::size_t>(kLargestDefaultBound,
+                                           (system::free_space(path_) + held) / kShareOfFreeSpace);
            }
            fits = bytes.size() < bound - bound / kShareDropped;
            if (!fits) {

@@ -1,0 +1,58 @@
+// What only Windows' own calls can check.
+#include <gtest/gtest.h>
+
+#include "cache/host_options.h"
+#include "storage/temporary_folder.h"
+#include "system/environment.h"
+#include "system/files.h"
+#include "system/process.h"
+#include "system/windows/calls.h"
+// It needs windows.h.
+#include <sddl.h>
+
+namespace tightkv::detail::system {
+namespace {
+
+TEST(Windows, AVariableIsUtf8AtAnyLength) {
+  const std::wstring value = L"é \U0001F642" + std::wstring(1000, L'a');
+  SetEnvironmentVariableW(L"TIGHTKV_TEST", value.c_str());
+  EXPECT_EQ(variable("TIGHTKV_TEST"), "é \U0001F642" + std::string(1000, 'a'));
+  SetEnvironmentVariableW(L"TIGHTKV_TEST", nullptr);
+  EXPECT_EQ(variable("TIGHTKV_TEST"), "");
+}
+
+TEST(Windows, ATildeIsTheUsersProfile) {
+  HostOptions options;
+  set_host_option(options, "store", "~\\é", "store");
+  EXPECT_EQ(options.store, Path(_wgetenv(L"USERPROFILE")) / L"é");
+}
+
+TEST(Windows, PublishedMemoryIsFoundByItsNameAndProcess) {
+  static auto* const words = static_cast<int*>(publish("tightkv-test", 2 * sizeof(int)));
+  ASSERT_NE(words, nullptr);
+  const std::string name = "Local\\tightkv-test-" + std::to_string(GetCurrentProcessId());
+  const Object mapping(OpenFileMappingA(FILE_MAP_READ, FALSE, name.c_str()));
+  const auto* seen = static_cast<int*>(MapViewOfFile(mapping.get(), FILE_MAP_READ, 0, 0, 0));
+  ASSERT_NE(seen, nullptr);
+  words[1] = 7;
+  EXPECT_EQ(seen[1], 7);
+  UnmapViewOfFile(seen);
+}
+
+TEST(Windows, OthersCanWriteOnlyWhereTheyAreGrantedThat) {
+  const test::TemporaryFolder folder;
+  const auto made_with = [&](const std::wstring& rights) {
+    SECURITY_ATTRIBUTES attributes{sizeof(attributes), nullptr, FALSE};
+    const std::wstring for_everyone = L"D:P(A;;" + rights + L";;;WD)";
+    ConvertStringSecurityDescriptorToSecurityDescriptorW(for_everyone.c_str(), SDDL_REVISION_1,
+                                                         &attributes.lpSecurityDescriptor, nullptr);
+    const LocalMemory freer(attributes.lpSecurityDescriptor);
+    EXPECT_NE(CreateDirectoryW((folder.path / rights).c_str(), &attributes), 0);
+    return folder.path / rights;
+  };
+  EXPECT_TRUE(others_can_write(made_with(L"FA")));
+  EXPECT_FALSE(others_can_write(made_with(L"FR")));
+}
+
+}  // namespace
+}  // namespace tightkv::detail::system
