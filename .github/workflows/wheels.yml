@@ -37,3 +37,22 @@ jobs:
         with:
           name: source
           path: dist
+
+  release:
+    needs: [wheels, source]
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 60
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates curl git make
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - run: .ci/release dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: release
+          path: dist
