@@ -18,6 +18,7 @@ endfunction()
 
 # Fedora and RHEL have the archive in a package of its own, and some toolchains' suits only programs.
 function(tightkv_prefer_static_libstdcxx target)
+  set(CMAKE_POSITION_INDEPENDENT_CODE OFF)  # Or the trial, a program, gets -fPIE after the flag below.
   set(CMAKE_REQUIRED_FLAGS -fPIC)
   set(CMAKE_REQUIRED_LINK_OPTIONS -shared -static-libstdc++)
   check_cxx_source_compiles("#include <stdexcept>\nint main() { throw std::range_error(\"\"); }"

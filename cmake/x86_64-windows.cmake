@@ -19,10 +19,12 @@ set(CMAKE_CROSSCOMPILING_EMULATOR wine)
 execute_process(COMMAND ${triple}-g++-posix -print-libgcc-file-name
   OUTPUT_VARIABLE libgcc OUTPUT_STRIP_TRAILING_WHITESPACE)
 if(NOT libgcc)
-  message(FATAL_ERROR "MinGW was not found. Install g++-mingw-w64-x86-64-posix, clang and lld.")
+  message(FATAL_ERROR "MinGW was not found. Install g++-mingw-w64-x86-64-posix and clang.")
 endif()
 cmake_path(GET libgcc PARENT_PATH gcc)
 set(CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES ${gcc}/include/c++ ${gcc}/include/c++/${triple})
+# lld drops the unwind tables of the templates in Debian's libstdc++.a, so an exception that passes
+# through a stream would corrupt registers. GNU ld's remarks on "different size" are only of padding.
 foreach(kind EXE SHARED MODULE)
-  set(CMAKE_${kind}_LINKER_FLAGS_INIT "-fuse-ld=lld -L${gcc} -pthread")
+  set(CMAKE_${kind}_LINKER_FLAGS_INIT "-fuse-ld=bfd -L${gcc} -pthread")
 endforeach()

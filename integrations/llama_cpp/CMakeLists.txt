@@ -53,7 +53,7 @@ if(APPLE)
 elseif(MINGW)
   # It brings its own C++ runtime, and so needs only what Windows has.
   set_target_properties(ggml-tightkv PROPERTIES PREFIX "")
-  target_link_options(ggml-tightkv PRIVATE -static LINKER:--gc-sections)
+  target_link_options(ggml-tightkv PRIVATE -static)
 else()
   # ggml keeps pointers into the plugin, so it is never unloaded.
   target_link_options(ggml-tightkv PRIVATE

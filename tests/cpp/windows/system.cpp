@@ -41,17 +41,18 @@ TEST(Windows, PublishedMemoryIsFoundByItsNameAndProcess) {
 
 TEST(Windows, OthersCanWriteOnlyWhereTheyAreGrantedThat) {
   const test::TemporaryFolder folder;
-  const auto made_with = [&](const std::wstring& rights) {
-    SECURITY_ATTRIBUTES attributes{sizeof(attributes), nullptr, FALSE};
-    const std::wstring for_everyone = L"D:P(A;;" + rights + L";;;WD)";
-    ConvertStringSecurityDescriptorToSecurityDescriptorW(for_everyone.c_str(), SDDL_REVISION_1,
-                                                         &attributes.lpSecurityDescriptor, nullptr);
-    const LocalMemory freer(attributes.lpSecurityDescriptor);
-    EXPECT_NE(CreateDirectoryW((folder.path / rights).c_str(), &attributes), 0);
-    return folder.path / rights;
+  const auto grant_everyone = [&](const std::wstring& rights) {
+    const std::wstring text = L"D:P(A;;FA;;;OW)(A;;" + rights + L";;;WD)";
+    PSECURITY_DESCRIPTOR descriptor = nullptr;
+    ConvertStringSecurityDescriptorToSecurityDescriptorW(text.c_str(), SDDL_REVISION_1, &descriptor,
+                                                         nullptr);
+    const LocalMemory freer(descriptor);
+    EXPECT_NE(SetFileSecurityW(folder.path.c_str(), DACL_SECURITY_INFORMATION, descriptor), 0);
   };
-  EXPECT_TRUE(others_can_write(made_with(L"FA")));
-  EXPECT_FALSE(others_can_write(made_with(L"FR")));
+  grant_everyone(L"FR");
+  EXPECT_FALSE(others_can_write(folder.path));
+  grant_everyone(L"FA");
+  EXPECT_TRUE(others_can_write(folder.path));
 }
 
 }  // namespace
