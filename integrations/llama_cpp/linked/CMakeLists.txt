@@ -2,7 +2,8 @@
 
 file(GLOB linked_sources CONFIGURE_DEPENDS ../buffer/*.cpp ../graph/*.cpp ../plugin/*.cpp ../store/*.cpp)
 list(FILTER linked_sources EXCLUDE REGEX "/plugin/(drop_in|entry_points|interposed)\\.cpp$")
-set(apart entry_points.cpp symbols.cpp ${executor_source} ${PROJECT_SOURCE_DIR}/src/system/posix/libraries.cpp)
+set(apart entry_points.cpp symbols.cpp ${executor_source}
+  ${PROJECT_SOURCE_DIR}/src/system/${system_folder}/libraries.cpp)
 add_library(tightkv_llama_linked OBJECT ${linked_sources} ../host/host.cpp ${apart})
 set_source_files_properties(${apart} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(tightkv_llama_linked PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
