@@ -63,10 +63,13 @@ std::filesystem::path store_folder(std::string_view shown, std::string_view text
   std::filesystem::path folder = system::path_of(text);
   if (std::filesystem::path home = system::home_folder(); !home.empty() && *folder.begin() == "~")
     folder = home += system::path_of(text.substr(1));
+  try {
+    folder = system::whole_path(folder);
+  } catch (const std::filesystem::filesystem_error&) {
+    refuse_as("but the working folder is gone; give the whole path");
+  }
   std::error_code error;
-  folder = std::filesystem::absolute(folder, error);
   const std::filesystem::file_status status = std::filesystem::status(folder, error);
-  if (folder.empty()) refuse_as("but the working folder is gone; give the whole path");
   if (exists(status) && !is_directory(status)) refuse_as("which is a file; name a folder");
   if (system::others_can_write(folder))
     refuse_as(message(

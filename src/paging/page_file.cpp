@@ -13,7 +13,7 @@ namespace tightkv::detail {
 namespace {
 
 system::Path made(system::Path folder) {
-  folder = std::filesystem::absolute(folder);
+  folder = system::whole_path(folder);
   system::make_directories(folder);
   return folder;
 }

@@ -1,6 +1,5 @@
 #include "system/files.h"
 
-#include <cerrno>
 #include <random>
 
 #include "common/errors.h"
@@ -16,14 +15,6 @@ void fail(const char* action, const Path& path, int code) {
 Path unfinished_beside(const Path& path) {
   std::random_device random;
   return path.parent_path() / message(kUnfinishedPrefix, std::hex, random(), random());
-}
-
-Path file_to_replace(const Path& path) {
-  if (path.empty()) fail("cannot create", path, ENOENT);
-  const fs::file_status status = fs::status(path);
-  if (fs::is_directory(status)) fail("cannot replace", path, EISDIR);
-  if (fs::is_other(status)) fail("cannot replace a device or a pipe", path, EINVAL);
-  return fs::weakly_canonical(fs::absolute(path));
 }
 
 void make_directories(const Path& path) {

@@ -16,16 +16,6 @@ namespace tightkv::detail::system {
 using Path = std::filesystem::path;
 using FileTime = std::filesystem::file_time_type;
 
-/// Use this for any name that may not be ASCII. It is the inverse of Path::string(), which on
-/// Windows is UTF-8, though Path's constructor there takes the locale's encoding.
-inline Path path_of(std::string_view name) {
-#ifdef _WIN32
-  return std::u8string(name.begin(), name.end());
-#else
-  return name;
-#endif
-}
-
 // posix/, windows/ and portable/ each define these.
 
 /// A file that any number of threads may read. A pipe or a device counts as empty, and never
@@ -154,6 +144,17 @@ std::vector<Path> open_files(std::string_view magic);
 
 // windows/ defines these, and standard/ does for all others.
 
+/// For any name that may not be ASCII. It is the inverse of Path::string(), which on Windows is
+/// UTF-8, though Path's constructor there takes the locale's encoding. May throw
+/// std::invalid_argument.
+Path path_of(std::string_view name);
+
+/// The absolute one. MinGW's std::filesystem::absolute would take a server's name for a folder's.
+Path whole_path(const Path& path);
+
+/// The file that saving to `path` should replace: links are followed, and devices refused.
+Path file_to_replace(const Path& path);
+
 /// Links are followed.
 bool is_present(const Path& path);
 
@@ -181,9 +182,6 @@ std::string name_to_open(const Path& path);
 inline constexpr std::string_view kUnfinishedPrefix = ".tightkv-unfinished-";
 
 Path unfinished_beside(const Path& path);
-
-/// The file that saving to `path` should replace: links are followed, and devices refused.
-Path file_to_replace(const Path& path);
 
 /// Makes the directory and any missing parents, private to their owner.
 void make_directories(const Path& path);

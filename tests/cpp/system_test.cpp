@@ -61,7 +61,8 @@ TEST_F(SystemFiles, AFileIsReplacedWholeOrNotAtAll) {
   write(path, "old");
   system::Replacement(path).write(std::as_bytes(std::span("unfinished")));
   EXPECT_EQ(text_in(system::InputFile(path)), "old");
-  write(path, "new");
+  EXPECT_THROW(system::file_to_replace(folder.path), std::filesystem::filesystem_error);
+  write(system::file_to_replace(path), "new");
   EXPECT_EQ(text_in(system::InputFile(path)), "new");
   EXPECT_EQ(system::list_names(folder.path), Names{"file"});
 }

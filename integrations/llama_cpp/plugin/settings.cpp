@@ -72,9 +72,10 @@ class SettingsReader {
     std::string value(value_in(without_blanks(line.substr(equals + 1))));
     if (value.empty() || has_variable(name)) return;
     // A relative store lies beside the file, wherever the host was started.
-    if (name == "store" && *detail::system::path_of(value).begin() != "~" &&
-        value.find("://") == std::string::npos)
-      value = (folder_ / detail::system::path_of(value)).string();
+    if (name == "store" && value.find("://") == std::string::npos) {
+      const std::filesystem::path store = detail::system::path_of(value);
+      if (*store.begin() != "~" && !store.has_root_directory()) value = (folder_ / store).string();
+    }
     detail::set_host_option(options, name, value, name);
   }
 

@@ -151,7 +151,7 @@ class Directory final : public PrefixBackend {
 
 std::shared_ptr<PrefixBackend> directory_backend(const fs::path& directory, std::size_t max_bytes,
                                                  std::chrono::duration<double> timeout) {
-  return std::make_shared<Directory>(fs::absolute(directory), max_bytes, timeout);
+  return std::make_shared<Directory>(system::whole_path(directory), max_bytes, timeout);
 }
 
 }  // namespace tightkv::detail

@@ -1,6 +1,20 @@
+#include <cerrno>
+
 #include "system/files.h"
 
 namespace tightkv::detail::system {
+
+Path path_of(std::string_view name) { return name; }
+
+Path whole_path(const Path& path) { return std::filesystem::absolute(path); }
+
+Path file_to_replace(const Path& path) {
+  if (path.empty()) fail("cannot create", path, ENOENT);
+  const std::filesystem::file_status status = std::filesystem::status(path);
+  if (std::filesystem::is_directory(status)) fail("cannot replace", path, EISDIR);
+  if (std::filesystem::is_other(status)) fail("cannot replace a device or a pipe", path, EINVAL);
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+}
 
 bool is_present(const Path& path) { return std::filesystem::exists(path); }
 

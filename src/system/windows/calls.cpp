@@ -2,6 +2,7 @@
 
 #include <cerrno>
 
+#include "common/errors.h"
 #include "system/files.h"
 
 namespace tightkv::detail::system {
@@ -14,12 +15,28 @@ std::string utf8_of(std::wstring_view text) {
   return bytes;
 }
 
-std::wstring long_form(const Path& path) {
-  // That form is taken literally, so slashes and dots must be resolved first.
-  std::wstring whole = text_from([&](wchar_t* buffer, DWORD length) {
+Path path_of(std::string_view name) {
+  std::wstring wide(name.size(), 0);
+  const auto size = static_cast<int>(name.size());
+  wide.resize(
+      MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, name.data(), size, wide.data(), size));
+  if (wide.empty() && size != 0)
+    refuse("the path \"", name, "\" is not UTF-8; write or save it as that");
+  return wide;
+}
+
+Path whole_path(const Path& path) {
+  const std::wstring whole = text_from([&](wchar_t* buffer, DWORD length) {
     return GetFullPathNameW(path.c_str(), length, buffer, nullptr);
   });
-  if (whole.empty() || whole.starts_with(LR"(\\?\)") || whole.starts_with(LR"(\\.\)")) return whole;
+  if (whole.empty()) fail("cannot find", path, ENOENT);
+  return whole;
+}
+
+std::wstring long_form(const Path& path) {
+  // That form is taken literally, so slashes and dots must be resolved first.
+  std::wstring whole = whole_path(path);
+  if (whole.starts_with(LR"(\\?\)") || whole.starts_with(LR"(\\.\)")) return whole;
   return whole.starts_with(LR"(\\)") ? LR"(\\?\UNC)" + whole.substr(1) : LR"(\\?\)" + whole;
 }
 

@@ -1,5 +1,7 @@
 // What directories say of their files. MinGW's std::filesystem keeps only whole seconds, cannot set
 // a directory's time, and stops at 260 characters.
+#include <cerrno>
+
 #include "system/files.h"
 #include "system/windows/open_file.h"
 
@@ -68,6 +70,22 @@ std::optional<FileStatus> status_of(const Path& path) {
   return FileStatus{utf8_of(path.filename().native()),
                     joined(found.nFileSizeHigh, found.nFileSizeLow),
                     time_from(found.ftLastWriteTime)};
+}
+
+Path file_to_replace(const Path& path) {
+  Path whole = whole_path(path);
+  if (whole.native().starts_with(LR"(\\.\)"))
+    fail("cannot replace a device or a pipe", path, EINVAL);
+  const auto found = look_at(whole);
+  if (!found) return whole;
+  if ((found->dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0)
+    fail("cannot replace", path, EISDIR);
+  OpenFile file;
+  file.open(whole, 0, kShareAll, OPEN_EXISTING);
+  const std::wstring target = text_from([&](wchar_t* buffer, DWORD length) {
+    return GetFinalPathNameByHandleW(file.get(), buffer, length, 0);
+  });
+  return target.empty() ? whole : Path(target);  // Some RAM disks cannot tell.
 }
 
 bool is_present(const Path& path) { return look_at(path).has_value(); }

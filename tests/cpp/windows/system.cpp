@@ -27,6 +27,12 @@ TEST(Windows, ATildeIsTheUsersProfile) {
   EXPECT_EQ(options.store, Path(_wgetenv(L"USERPROFILE")) / L"é");
 }
 
+TEST(Windows, AShareKeepsItsServerAndADeviceIsNotReplaced) {
+  EXPECT_EQ(whole_path(LR"(\\server\share/a/../b)").native(), LR"(\\server\share\b)");
+  EXPECT_EQ(long_form(LR"(\\server\share\b)"), LR"(\\?\UNC\server\share\b)");
+  EXPECT_THROW(file_to_replace("NUL"), std::filesystem::filesystem_error);
+}
+
 TEST(Windows, PublishedMemoryIsFoundByItsNameAndProcess) {
   static auto* const words = static_cast<int*>(publish("tightkv-test", 2 * sizeof(int)));
   ASSERT_NE(words, nullptr);

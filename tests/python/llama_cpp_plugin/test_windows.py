@@ -133,15 +133,19 @@ def test_a_variant_of_the_cpu_back_end_is_found_as_in_llama_cpps_archives(folder
     assert line.endswith("in int8")
 
 
-def test_with_bad_settings_the_host_runs_as_stock(stock_folder, folder, model):
-    configure(folder, "", "format = int5")
+@pytest.mark.parametrize(
+    ("setting", "fault"),
+    [("format = int5", 'format is "int5"'), ("store = é", 'the path "?" is not UTF-8')],
+)
+def test_with_bad_settings_the_host_runs_as_stock(stock_folder, folder, model, setting, fault):
+    (folder / "tightkv.conf").write_text(f"\r\n{setting}", encoding="cp1252")
     with (
         WindowsServer(stock_folder, model("llama")) as stock,
         WindowsServer(folder, model("llama")) as ours,
     ):
         assert np.array_equal(*(log_probabilities(answer(one, FIRST)) for one in (stock, ours)))
         [line] = ours.plugin_lines()
-    assert 'tightkv.conf, line 2: format is "int5"' in line
+    assert f"tightkv.conf, line 2: {fault}" in line
 
 
 @needs_server
