@@ -21,7 +21,7 @@ using Names = std::vector<std::string>;
 class SystemFiles : public testing::Test {
  protected:
   static void write(const system::Path& path, std::string_view text) {
-    write_file(path, std::as_bytes(std::span(text)), /*durable=*/true);
+    write_file(path, std::as_bytes(std::span(text.data(), text.size())), /*durable=*/true);
   }
 
   static std::string text_in(const system::InputFile& file) {
@@ -69,7 +69,7 @@ TEST_F(SystemFiles, AFileIsReplacedWholeOrNotAtAll) {
 
 TEST_F(SystemFiles, ASweepSparesAFileThatIsBeingWritten) {
   system::Replacement file(path);
-  file.write(std::as_bytes(std::span(std::string_view("text"))));
+  file.write(std::as_bytes(std::span("text").first(4)));
   for (const std::string& name : system::list_names(folder.path))
     system::remove_if_abandoned(folder.path / name);
   file.commit(/*durable=*/false);
