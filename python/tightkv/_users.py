@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import sys
+import pwd
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,6 @@ class User:
 
 
 def user_named(name: str) -> User | None:
-    import pwd  # Windows has none.
-
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
@@ -28,7 +26,7 @@ def user_named(name: str) -> User | None:
 
 def owner_for_root(folder: Path) -> User | None:
     """Files that root made in another user's folder would lock that user out."""
-    if sys.platform == "win32" or os.geteuid() != 0 or not folder.is_dir():
+    if os.geteuid() != 0 or not folder.is_dir():
         return None
     status = folder.stat()
     return User(status.st_uid, status.st_gid) if status.st_uid != 0 else None

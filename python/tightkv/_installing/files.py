@@ -1,9 +1,9 @@
 """Adds and removes the two files. Either all of that happens, or none."""
 
 import contextlib
+import errno
 import os
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from tightkv._installing import host_folder, ollama, settings_file
 from tightkv._users import User, acting_as
 
 # ggml looks for a file whose name starts as those of the CPU back end's variants do.
-_PLUGINS = ("libggml-cpu-tightkv.so", "ggml-cpu-tightkv.dll")
+_PLUGIN = "libggml-cpu-tightkv.so"
 
 
 def install(folder: Path, given: dict[str, str]) -> list[Path]:
@@ -27,20 +27,19 @@ def install(folder: Path, given: dict[str, str]) -> list[Path]:
         conf = folder / settings_file.NAME
         contents = {
             conf: settings_file.with_settings(conf, dict(sorted(settings.items()))),
-            folder / _PLUGINS[sys.platform == "win32"]: plugin.read_bytes(),
+            folder / _PLUGIN: plugin.read_bytes(),
         }
         ready = {file: _written_beside(file, data, undo) for file, data in contents.items()}
-        # A running host keeps the plugin that it loaded. Windows refuses, so that goes first.
-        for file in reversed(ready):
-            ready[file].replace(file)
+        for file, unfinished in ready.items():
+            unfinished.replace(file)  # A running host keeps the plugin that it has loaded.
         undo.pop_all()
-    return list(reversed(contents))
+    return list(contents)
 
 
 def uninstall(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise ValueError(f"{str(folder)!r} is not a folder; name the one that was installed into")
-    files = [folder / name for name in (*_PLUGINS, settings_file.NAME)]
+    files = [folder / name for name in (_PLUGIN, settings_file.NAME)]
     found = [file for file in files if os.path.lexists(file)]
     with _explaining_refusals(folder):
         for file in found:
@@ -53,11 +52,12 @@ def _explaining_refusals(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "quit the host, or use an administrator's terminal"
-        if sys.platform != "win32":
-            remedy = "run this with sudo, or copy the host to a folder of your own"
-        cause = f"{str(folder)!r} cannot be changed ({error.strerror})"
-        raise OSError(f"{cause}; {remedy}") from None
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise OSError(
+            f"{str(folder)!r} cannot be changed ({error.strerror}); run this "
+            "with sudo, or copy the host to a folder of your own"
+        ) from None
 
 
 def _written_beside(file: Path, data: bytes, undo: contextlib.ExitStack) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from systems import linux_only
 from tightkv import llama_cpp
 from tightkv._cli import main
 from tightkv._installing import ollama
@@ -18,6 +19,7 @@ RISC_V = b"\x7fELF".ljust(18, b"\0") + b"\xf3\0"
 WINDOWS = b"MZ".ljust(60, b"\0") + struct.pack("<I", 64) + b"PE\0\0\x64\x86"
 HOST = {"libggml-cpu-x64.so": LOADABLE, "libggml-base.so.0": b"", "libllama.so.0": b""}
 
+pytestmark = linux_only
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
@@ -140,14 +142,12 @@ def test_ollamas_libraries_are_found_where_it_looks_itself(tmp_path, monkeypatch
     (tmp_path / "app/bin/ollama").chmod(0o755)
     (tmp_path / "ollama").symlink_to("app/bin/ollama")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert ollama.libraries("linux") == tmp_path / "app/lib/ollama"
-    assert ollama.libraries("win32") == tmp_path / "app/bin/lib/ollama"
+    assert ollama.libraries() == tmp_path / "app/lib/ollama"
+    (tmp_path / "app/lib").rename(tmp_path / "elsewhere")
+    assert ollama.libraries() == tmp_path / "app/bin/lib/ollama"
     monkeypatch.setenv("PATH", str(tmp_path / "app"))
-    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path))
-    filled(tmp_path / "Programs/Ollama", {"ollama.exe": b"", "lib/ollama/a": b""})
-    assert ollama.libraries("win32") == tmp_path / "Programs/Ollama/lib/ollama"
     with pytest.raises(ValueError, match="ollama is not on PATH"):
-        ollama.libraries("linux")
+        ollama.libraries()
 
 
 @needs_root
