@@ -115,7 +115,8 @@ def main() -> None:
         for question, *answers in questions:
             line = {"task": task, "context": documents[task], "question": question}
             if joined:
-                line |= {"context": whole, "question": f"This is about the {task}. {question}"}
+                about = f"This is about the {task}. {question}"
+                line = {"task": "all four", "context": whole, "question": about}
             print(json.dumps(line | {"answers": answers}))
 
 

@@ -116,7 +116,9 @@ def forget(paths: list[Path]) -> None:
 def resume(folder: Path, share: float, cold: bool) -> None:
     facts, layers, before = facts_in_turn(), GRANITE["layers"], unreclaimable_bytes()
     forget(list(folder.iterdir()) if cold else [])
-    store = tightkv.PrefixStore(make_cache(GRANITE, working_set=share, page_folder=folder), folder)
+    store = tightkv.PrefixStore(
+        make_cache(GRANITE, working_set=share, page_folder=folder), folder, timeout=600
+    )
     with Stopwatch() as loading:
         sequence = store.get(range(TOKENS))
         if sequence.length() < TOKENS - 64:
