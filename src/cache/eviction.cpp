@@ -8,9 +8,13 @@
 #include "lanes/filing.h"
 #include "lanes/pack.h"
 #include "lanes/read.h"
+#include "system/process.h"
 
 namespace tightkv::detail {
 namespace {
+
+/// Of all lanes together. Ranking so many takes megabytes of tables, which `malloc` would keep.
+constexpr std::int64_t kManyTokens = 1 << 16;
 
 void check_scores(const SequenceState& sequence, const Scores& scores) {
   if (scores.size() != sequence.layers.size()) {
@@ -112,11 +116,16 @@ void evict_fraction(SequenceState& sequence, double keep, const Scores* scores,
     refuse("keep is ", keep, "; pass the fraction of tokens to keep, above 0 and at most 1");
   }
   if (scores != nullptr) check_scores(sequence, *scores);
+  std::int64_t held = 0;
+  for (const Layer& layer : sequence.layers) {
+    for (const Lane& lane : layer.lanes) held += lane.held;
+  }
   Pool& pool = sequence.cache->runtime.pool;
   Transaction transaction(pool);
   evict_to(transaction, sequence, {.fraction = keep}, scores, share);
   transaction.commit();
   pool.trim();
+  if (held >= kManyTokens) system::trim_malloc();
 }
 
 void enforce_budget(Transaction& transaction, SequenceState& sequence) {
