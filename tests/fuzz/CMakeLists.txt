@@ -9,7 +9,7 @@ include(${root}/cmake/header_libraries.cmake)
 
 # Only what a loaded sequence can reach, and only the scalar kernels, whose every access is checked.
 foreach(folder arrays attention cache common eviction eviction/policies formats kernels/scalar lanes paging storage
-               system system/posix)
+               system system/posix system/standard)
   file(GLOB found CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
   list(APPEND sources ${found})
 endforeach()
