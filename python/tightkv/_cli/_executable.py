@@ -1,10 +1,11 @@
 """Tells from a program's file whether it can load the llama.cpp plugin."""
 
-import mmap
 import os
 import stat
 import sys
 from pathlib import Path
+
+from tightkv._binaries import contains
 
 # A message of ggml's allocator. It is in every build of ggml, stripped or not, and in no caller.
 _GGML_MESSAGE = b"not enough space in the context's memory pool"
@@ -36,12 +37,8 @@ def obstacle(program: Path, plugin: Path) -> str | None:
 
 def _contains(program: Path, text: bytes) -> bool:
     try:
-        with (
-            program.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view,
-        ):
-            return view.find(text) >= 0
-    except (OSError, ValueError):  # It may be only executable, or empty.
+        return contains(program, text)
+    except OSError:  # It may be only executable.
         return False
 
 

@@ -1,8 +1,9 @@
 """Tells from a folder's files whether its llama.cpp would load the plugin."""
 
-import mmap
 import struct
 from pathlib import Path
+
+from tightkv._binaries import contains
 
 _CPU_BACKENDS = ("libggml-cpu*.so", "ggml-cpu*.dll", "libggml-cpu*.dylib")
 _GGML = ("libggml-base*", "ggml-base.dll")
@@ -65,11 +66,7 @@ def _instead_of_backends(folder: Path) -> str:
 
 def _is_loadable(backend: Path) -> bool:
     """Only a build with GGML_BACKEND_DL gives its back ends this function."""
-    with backend.open("rb") as file:
-        if not file.read(1):
-            return False
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            return contents.find(b"ggml_backend_init\0") >= 0
+    return contains(backend, b"ggml_backend_init\0")
 
 
 def _platform(library: Path) -> str:
