@@ -41,11 +41,11 @@ def _way_in(words: list[str]) -> dict[str, str]:
 
     plugin = _plugin.library()
     variables = _loading(plugin)
-    if program := shutil.which(words[0]):
+    program = shutil.which(words[0])
+    if program and (why := runs_elsewhere(words) or obstacle(Path(program), plugin)):
         if has_static_plugin(Path(program)):
             return {}
-        if why := runs_elsewhere(words) or obstacle(Path(program), plugin):
-            _note(f"{words[0]!r} cannot load the plugin, because {why}")
+        _note(f"{words[0]!r} cannot load the plugin, because {why}")
     return variables
 
 
