@@ -25,6 +25,7 @@ from llama_cpp_plugin.server import (
     request_for,
     text,
 )
+from llama_cpp_plugin.stored import reused_in
 from llama_cpp_plugin.twins import assert_only_serves
 from llama_process import Process
 from tightkv import llama_cpp
@@ -62,8 +63,7 @@ class Runner(Server):
         return set(re.findall(r"/(libggml-cpu(?!-tightkv)[^/]*\.so)$", mapped, re.M))
 
     def reused(self):
-        counts = re.findall(r"tightkv: reused ([\d,]+)", self.errors())
-        return sum(int(count.replace(",", "")) for count in counts)
+        return reused_in(self.plugin_lines())
 
 
 @pytest.fixture
